@@ -1,0 +1,120 @@
+//! The loads, and the figures that one round of each yields.
+
+mod bulk;
+mod clients;
+mod idle;
+mod latency;
+mod message;
+mod tcp;
+mod udp;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::time::timeout;
+
+use crate::backend::Backend;
+use crate::proxy::Proxy;
+
+pub use clients::MEASURED;
+
+/// A backstop for a proxy that hangs while a load is still connecting.
+const ROUND_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+pub enum Load {
+    Requests,
+    Connections,
+    Bulk,
+    Udp,
+    Dns,
+    Latency,
+    LatencyBesideBulk,
+    Idle,
+}
+
+/// The figures from one entrant's round: the same ones, in the same order, every time.
+pub type Sample = Vec<Figure>;
+
+pub struct Figure {
+    pub title: &'static str,
+    pub better: Better,
+    pub value: f64,
+    /// Work per second on the wall clock, and its unit.
+    pub throughput: Option<(f64, &'static str)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Better {
+    Higher,
+    Lower,
+}
+
+impl Load {
+    const ALL: [Self; 8] = [
+        Self::Requests,
+        Self::Connections,
+        Self::Bulk,
+        Self::Udp,
+        Self::Dns,
+        Self::Latency,
+        Self::LatencyBesideBulk,
+        Self::Idle,
+    ];
+
+    /// The named loads, or all if none is named.
+    pub fn select(names: impl Iterator<Item = String>) -> Result<Vec<Self>> {
+        let find = |name: String| {
+            let load = Self::ALL.into_iter().find(|load| load.name() == name);
+            let known = Self::ALL.map(Self::name).join(", ");
+            load.with_context(|| format!("there is no load `{name}`; choose from {known}"))
+        };
+        let mut loads = names.map(find).collect::<Result<Vec<_>>>()?;
+        if loads.is_empty() {
+            loads.extend(Self::ALL);
+        }
+        Ok(loads)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Requests => "requests",
+            Self::Connections => "connections",
+            Self::Bulk => "bulk",
+            Self::Udp => "udp",
+            Self::Dns => "dns",
+            Self::Latency => "latency",
+            Self::LatencyBesideBulk => "latency-bulk",
+            Self::Idle => "idle",
+        }
+    }
+
+    pub fn is_udp(self) -> bool {
+        matches!(self, Self::Udp | Self::Dns)
+    }
+
+    pub fn rounds(self, asked: usize) -> usize {
+        match self {
+            // Its rounds are long, and memory hardly varies.
+            Self::Idle => asked.min(3),
+            _ => asked,
+        }
+    }
+
+    pub async fn run(self, proxy: &Proxy, backend: &mut Backend) -> Result<Sample> {
+        let round = async {
+            match self {
+                Self::Requests => tcp::requests(proxy).await,
+                Self::Connections => tcp::connections(proxy).await,
+                Self::Bulk => bulk::run(proxy, backend).await,
+                Self::Udp => udp::round_trips(proxy).await,
+                Self::Dns => udp::queries(proxy).await,
+                Self::Latency => latency::alone(proxy).await,
+                Self::LatencyBesideBulk => latency::beside_bulk(proxy, backend).await,
+                Self::Idle => idle::run(proxy).await,
+            }
+        };
+        let sample = timeout(ROUND_TIMEOUT, round).await;
+        sample.with_context(|| format!("the round did not end within {ROUND_TIMEOUT:?}"))?
+    }
+}

@@ -1,0 +1,66 @@
+//! What the race needs from the machine: two cores and enough descriptors.
+
+use std::fs;
+use std::process::{Child, Command};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+/// The most connections that a peer is configured to hold; each takes two descriptors.
+pub const MAX_CONNECTIONS: u64 = 6_000;
+
+#[derive(Clone, Copy)]
+pub struct Cores {
+    pub proxy: usize,
+    pub load: usize,
+}
+
+impl Cores {
+    /// Takes the first and last allowed cores, and pins the calling thread to the load's.
+    pub fn claim() -> Result<Self> {
+        let allowed = sched_getaffinity(None)?;
+        let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+        let (Some(load), Some(proxy)) = (cores.next(), cores.next_back()) else {
+            bail!("the race needs two cores, and this process may use only one");
+        };
+        pin(load)?;
+        Ok(Self { proxy, load })
+    }
+
+    /// Affinity is inherited, so this pins every thread and process that the proxy ever starts.
+    pub fn spawn_proxy(self, command: &mut Command) -> Result<Child> {
+        pin(self.proxy)?;
+        let child = command.spawn();
+        pin(self.load)?;
+        child.with_context(|| format!("cannot start {}", command.get_program().display()))
+    }
+}
+
+fn pin(core: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(core);
+    sched_setaffinity(None, &set).with_context(|| format!("cannot pin to core {core}"))
+}
+
+pub fn raise_descriptor_limit() -> Result<()> {
+    // The margin covers listeners, logs and HAProxy's pipes.
+    let needed = 2 * MAX_CONNECTIONS + 500;
+    let mut limit = getrlimit(Resource::Nofile);
+    ensure!(
+        limit.maximum.is_none_or(|hard| hard >= needed),
+        "the race needs {needed} descriptors; raise the hard limit (`ulimit -Hn`)"
+    );
+    limit.current = limit.maximum;
+    setrlimit(Resource::Nofile, limit).context("cannot raise the descriptor limit")
+}
+
+pub fn describe() -> String {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = cpuinfo
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(':'))
+        .map_or("unknown CPU", |(_, model)| model.trim());
+    let kernel = rustix::system::uname();
+    format!("{model}, Linux {}", kernel.release().to_string_lossy())
+}

@@ -1,0 +1,144 @@
+//! Turns the rounds into medians, spreads and ratios, and prints them as Markdown.
+
+use crate::entrants::{DOORMAN, Entrant};
+use crate::loads::{Better, Figure, Load, MEASURED, Sample};
+use crate::machine::{self, Cores};
+
+const ABSENT: &str = "n/a";
+
+/// One entrant's rounds of one load.
+pub struct Series {
+    entrant: &'static str,
+    rounds: Vec<Sample>,
+}
+
+impl Series {
+    pub fn new(entrant: &'static str) -> Self {
+        let rounds = Vec::new();
+        Self { entrant, rounds }
+    }
+
+    pub fn push(&mut self, sample: Sample) {
+        self.rounds.push(sample);
+    }
+
+    fn cell(&self, figure: usize) -> Cell<'_> {
+        Cell {
+            entrant: self.entrant,
+            rounds: self.rounds.iter().map(|sample| &sample[figure]).collect(),
+        }
+    }
+}
+
+pub fn print_setting(entrants: &[Entrant], cores: Cores, rounds: usize) {
+    for entrant in entrants {
+        println!("- {} {}", entrant.name(), entrant.version());
+    }
+    println!("- {}", machine::describe());
+    println!(
+        "- {rounds} rounds of {MEASURED:?} (idle: {} rounds); proxy on core {}, clients and \
+         backend on core {}\n",
+        Load::Idle.rounds(rounds),
+        cores.proxy,
+        cores.load
+    );
+}
+
+pub fn print_table(entrants: &[Entrant], results: &[(Load, Vec<Series>)]) {
+    let names: Vec<_> = entrants.iter().map(Entrant::name).collect();
+    println!("| Load | {} | Doorman's ratio |", names.join(" | "));
+    println!("|{}", "---|".repeat(names.len() + 2));
+    for (load, series) in results {
+        let Some(first) = series.first() else {
+            continue;
+        };
+        for (index, figure) in first.rounds[0].iter().enumerate() {
+            let cells: Vec<_> = series.iter().map(|series| series.cell(index)).collect();
+            print!("| {} |", figure.title);
+            for &name in &names {
+                let cell = cells.iter().find(|cell| cell.entrant == name);
+                print!(" {} |", cell.map_or(ABSENT.into(), Cell::summary));
+            }
+            println!(" {} |", ratios(*load, &cells));
+        }
+    }
+    println!(
+        "\nEach cell is the median (interquartile range), then the throughput on the wall clock. \
+         The ratio is to the better peer, taken round by round; above 1, Doorman is ahead."
+    );
+}
+
+fn ratios(load: Load, cells: &[Cell]) -> String {
+    let (doorman, peers): (Vec<_>, Vec<_>) = cells.iter().partition(|cell| cell.entrant == DOORMAN);
+    let (Some(doorman), false) = (doorman.first(), peers.is_empty()) else {
+        return ABSENT.into();
+    };
+    let mut leads: Vec<_> = peers
+        .iter()
+        .map(|peer| (peer.entrant, doorman.lead_over(peer)))
+        .collect();
+    leads.sort_by(|(_, [_, a, _]), (_, [_, b, _])| a.total_cmp(b));
+    // In bulk one peer splices and the other copies, so both comparisons say something.
+    if !matches!(load, Load::Bulk) {
+        leads.truncate(1);
+    }
+    let texts: Vec<_> = leads
+        .iter()
+        .map(|(peer, [low, median, high])| {
+            format!("**{median:.2}** × {peer} ({low:.2} to {high:.2})")
+        })
+        .collect();
+    texts.join(", ")
+}
+
+/// One figure of one entrant, from every round.
+struct Cell<'a> {
+    entrant: &'static str,
+    rounds: Vec<&'a Figure>,
+}
+
+impl Cell<'_> {
+    fn summary(&self) -> String {
+        let values = self.rounds.iter().map(|figure| figure.value);
+        let [low, median, high] = quartiles(values).map(abbreviate);
+        let spread = format!("**{median}** ({low} to {high})");
+        let Some((_, unit)) = self.rounds[0].throughput else {
+            return spread;
+        };
+        let rates = self.rounds.iter().filter_map(|figure| figure.throughput);
+        let rate = quartiles(rates.map(|(rate, _)| rate))[1];
+        format!("{spread} at {}{unit}", abbreviate(rate))
+    }
+
+    /// Quartiles of how far this entrant is ahead. Ratios are taken within each round because a
+    /// shared machine changes speed between rounds by more than the entrants differ.
+    fn lead_over(&self, peer: &Self) -> [f64; 3] {
+        let pairs = self.rounds.iter().zip(&peer.rounds);
+        quartiles(pairs.map(|(ours, theirs)| match ours.better {
+            Better::Higher => ours.value / theirs.value,
+            Better::Lower => theirs.value / ours.value,
+        }))
+    }
+}
+
+/// The lower quartile, the median and the upper quartile, interpolated between neighbours.
+fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut sorted: Vec<_> = values.collect();
+    sorted.sort_by(f64::total_cmp);
+    [0.25, 0.5, 0.75].map(|quantile| {
+        let rank = quantile * (sorted.len() - 1) as f64;
+        let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
+        below + (above - below) * rank.fract()
+    })
+}
+
+/// Three significant digits and a decimal prefix.
+fn abbreviate(value: f64) -> String {
+    let (scale, prefix) = [(1e9, "G"), (1e6, "M"), (1e3, "k")]
+        .into_iter()
+        .find(|&(scale, _)| value >= scale)
+        .unwrap_or((1.0, ""));
+    let scaled = value / scale;
+    let decimals = usize::from(scaled < 100.0) + usize::from(scaled < 10.0);
+    format!("{scaled:.decimals$}{prefix}")
+}
