@@ -1,4 +1,4 @@
-//! HAProxy at its best: one thread, no log, and splicing through 1 MiB pipes for bulk traffic alone.
+//! HAProxy at its best: one thread, no log, and splicing through 1 MiB pipes for bulk alone.
 
 use std::fs;
 use std::process::Command;
