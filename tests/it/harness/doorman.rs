@@ -1,0 +1,185 @@
+//! The real binary, with a home and a state directory of its own.
+
+use std::ops::{Deref, DerefMut};
+
+use super::metrics::Metrics;
+use super::{Cluster, Outcome, Process, Report, Scratch, command, eventually, eventually_eq, http};
+
+const BINARY: &str = env!("CARGO_BIN_EXE_doorman");
+const ADMIN: &str = "127.0.0.1:9190";
+
+/// The config of one pool, named `web`, with these keys.
+pub fn pool(keys: &str) -> String {
+    let keys: String = dedent(keys)
+        .lines()
+        .map(|line| format!("  {line}\n"))
+        .collect();
+    format!("nodePools:\n- name: web\n{keys}")
+}
+
+/// Lets YAML be indented as the test around it is, and begin on the line after the quote.
+fn dedent(text: &str) -> String {
+    let Some(text) = text.strip_prefix('\n') else {
+        return text.to_owned();
+    };
+    let margin = &text[..text.len() - text.trim_start().len()];
+    let lines = text.trim_end().lines();
+    lines
+        .map(|line| format!("{}\n", line.strip_prefix(margin).unwrap_or(line)))
+        .collect()
+}
+
+/// How Doorman is to be run.
+pub struct Setup {
+    pub home: Scratch,
+    wrapper: Vec<String>,
+    flags: Vec<String>,
+    env: Vec<(String, String)>,
+}
+
+impl Setup {
+    pub fn new() -> Self {
+        Self {
+            home: Scratch::new(),
+            wrapper: Vec::new(),
+            flags: Vec::new(),
+            env: Vec::new(),
+        }
+    }
+
+    pub fn config(self, yaml: &str) -> Self {
+        self.config_bytes(dedent(yaml))
+    }
+
+    pub fn config_bytes(self, contents: impl AsRef<[u8]>) -> Self {
+        let path = self.home.write("doorman.yaml", contents);
+        self.flag("--config", &path)
+    }
+
+    /// Has Doorman reach `cluster` as the service account of `config/rbac.yaml`.
+    pub fn cluster(self, cluster: &Cluster) -> Self {
+        let path = self.home.write("kubeconfig", cluster.kubeconfig().text());
+        self.flag("--kubeconfig", &path)
+    }
+
+    pub fn flag(mut self, name: &str, value: &str) -> Self {
+        self.flags.extend([name.to_owned(), value.to_owned()]);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Runs Doorman through a program that ends by executing its arguments, such as `prlimit`.
+    pub fn under(mut self, wrapper: &[&str]) -> Self {
+        self.wrapper = wrapper.iter().map(|&word| word.to_owned()).collect();
+        self
+    }
+
+    pub fn spawn(&self, subcommand: &[&str]) -> Process {
+        let mut words = self.wrapper.iter().map(String::as_str).chain([BINARY]);
+        Process::spawn(
+            command(words.next().unwrap())
+                .args(words)
+                .args(subcommand)
+                .args(&self.flags)
+                .current_dir(self.home.root())
+                .env("HOME", self.home.root())
+                .env("STATE_DIRECTORY", self.home.root())
+                .env("KUBECONFIG", "")
+                // The same on every machine, and enough for workers to have to share.
+                .env("DOORMAN_THREADS", "2")
+                .envs(self.env.iter().cloned()),
+        )
+    }
+
+    /// Runs a subcommand to its end.
+    #[track_caller]
+    pub fn run(&self, subcommand: &[&str]) -> Outcome {
+        self.spawn(subcommand).wait()
+    }
+
+    #[track_caller]
+    pub fn check_live(&self) -> Report {
+        Report(self.run(&["check", "--live"]).success())
+    }
+
+    /// Starts balancing, and returns once the listeners are bound.
+    #[track_caller]
+    pub fn start(self) -> Doorman {
+        let mut process = self.spawn(&[]);
+        eventually("Doorman is ready", || {
+            assert!(process.is_running(), "Doorman exited at start");
+            // A whole word, which `already` and `/readyz` are not.
+            process
+                .stderr()
+                .split(|c: char| !c.is_alphabetic())
+                .any(|word| word == "ready")
+        });
+        Doorman {
+            process,
+            setup: self,
+        }
+    }
+}
+
+/// A Doorman that is balancing.
+pub struct Doorman {
+    process: Process,
+    pub setup: Setup,
+}
+
+impl Doorman {
+    #[track_caller]
+    pub fn start(config: &str) -> Self {
+        Setup::new().config(config).start()
+    }
+
+    /// With one worker, turns are exact and all connections share its pipe and buffer.
+    #[track_caller]
+    pub fn start_one_worker(config: &str) -> Self {
+        Setup::new().config(config).flag("--threads", "1").start()
+    }
+
+    /// The status with which the default admin address answers `path`.
+    pub fn admin_status(&self, path: &str) -> u16 {
+        http::get(ADMIN, path).status
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        Metrics::parse(&http::get(ADMIN, "/metrics").body)
+    }
+
+    /// See [`Metrics::count`].
+    pub fn metric(&self, name: &str, labels: &[&str]) -> usize {
+        self.metrics().count(name, labels)
+    }
+
+    #[track_caller]
+    pub fn wait_for_metric(&self, name: &str, labels: &[&str], expected: usize) {
+        eventually_eq(&format!("{name} {labels:?}"), expected, || {
+            self.metric(name, labels)
+        });
+    }
+
+    #[track_caller]
+    pub fn wait_for_members(&self, pool: &str, expected: usize) {
+        self.wait_for_metric("doorman_pool_members", &[&format!("pool={pool}")], expected);
+    }
+}
+
+impl Deref for Doorman {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Doorman {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
+    }
+}

@@ -1,0 +1,128 @@
+//! What a TCP client does. No call blocks for longer than the harness's patience.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Socket, Type};
+
+use super::{PATIENCE, network};
+
+#[track_caller]
+pub fn connect(address: &str) -> TcpStream {
+    try_connect(address).expect(address)
+}
+
+pub fn try_connect(address: &str) -> io::Result<TcpStream> {
+    network::assert_isolated();
+    TcpStream::connect_timeout(&address.parse().unwrap(), PATIENCE).map(prepared)
+}
+
+pub fn connect_from(source: IpAddr, address: &str) -> TcpStream {
+    network::assert_isolated();
+    let address: SocketAddr = address.parse().unwrap();
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
+    socket.bind(&SocketAddr::new(source, 0).into()).unwrap();
+    socket.connect_timeout(&address.into(), PATIENCE).unwrap();
+    prepared(socket.into())
+}
+
+pub(super) fn prepared(stream: TcpStream) -> TcpStream {
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    stream.set_nodelay(true).unwrap();
+    stream
+}
+
+/// Asks the named backend at the other end for its name.
+pub fn ask(mut stream: &TcpStream) -> io::Result<String> {
+    stream.write_all(b"who?\n")?;
+    let mut line = String::new();
+    BufReader::new(stream).read_line(&mut line)?;
+    let name = line.strip_suffix('\n').ok_or(ErrorKind::UnexpectedEof)?;
+    Ok(name.to_owned())
+}
+
+/// The name of the backend that a new connection reaches.
+#[track_caller]
+pub fn who(address: &str) -> String {
+    ask(&connect(address)).expect("no backend answered")
+}
+
+/// How many of `connections`, made one after another, each backend answers. All must succeed.
+pub fn tally(address: &str, connections: usize) -> BTreeMap<String, usize> {
+    let mut counts = BTreeMap::new();
+    for _ in 0..connections {
+        *counts.entry(who(address)).or_default() += 1;
+    }
+    counts
+}
+
+/// The sorted names of the backends that answer a dozen connections.
+pub fn reached(address: &str) -> Vec<String> {
+    let names: BTreeSet<_> = (0..12)
+        .filter_map(|_| ask(&connect(address)).ok())
+        .collect();
+    names.into_iter().collect()
+}
+
+/// Bytes that do not repeat, so that a lost, doubled or misplaced piece shows.
+pub fn payload(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Asserts that `expected` is what arrives next, without printing megabytes when it is not.
+#[track_caller]
+pub fn expect(mut stream: &TcpStream, expected: &[u8]) {
+    let mut received = vec![0; expected.len()];
+    stream
+        .read_exact(&mut received)
+        .expect("the bytes did not all arrive");
+    if received != expected {
+        let at = received
+            .iter()
+            .zip(expected)
+            .position(|(a, b)| a != b)
+            .unwrap();
+        panic!(
+            "byte {at} is {:#04x}, not {:#04x}",
+            received[at], expected[at]
+        );
+    }
+}
+
+/// Sends `bytes` from one end, and asserts that they arrive at the other.
+#[track_caller]
+pub fn transfer(mut from: &TcpStream, to: &TcpStream, bytes: &[u8]) {
+    std::thread::scope(|scope| {
+        scope.spawn(move || from.write_all(bytes).unwrap());
+        expect(to, bytes);
+    });
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Ending {
+    Closed,
+    Reset,
+}
+
+/// Waits for the peer to end the stream, with no more data before that.
+#[track_caller]
+pub fn ending(mut stream: &TcpStream) -> Ending {
+    match stream.read(&mut [0]) {
+        Ok(0) => Ending::Closed,
+        Ok(_) => panic!("data arrived where the stream should have ended"),
+        Err(error) if error.kind() == ErrorKind::ConnectionReset => Ending::Reset,
+        Err(error) => panic!("the stream did not end: {error}"),
+    }
+}
+
+/// Closes with a reset instead of a FIN.
+pub fn reset(stream: TcpStream) {
+    SockRef::from(&stream)
+        .set_linger(Some(Duration::ZERO))
+        .unwrap();
+}
