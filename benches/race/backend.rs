@@ -43,11 +43,7 @@ impl Backend {
         servers.spawn(serve_bulk(bulk, sender));
         servers.spawn(serve_udp(udp));
         servers.spawn(serve_udp(dns));
-        Ok(Self {
-            ports,
-            bulk_streams,
-            servers,
-        })
+        Ok(Self { ports, bulk_streams, servers })
     }
 
     /// The next connection to the bulk port that has sent something.

@@ -35,21 +35,13 @@ impl Proxy {
     ) -> Result<Self> {
         let dir = TempDir::with_prefix("doorman-race-")?;
         let (ports, admin) = free_ports()?;
-        let mut command = entrant.command(&Wiring {
-            load,
-            dir: dir.path(),
-            listen: ports,
-            backend,
-            admin,
-        })?;
+        let mut command =
+            entrant.command(&Wiring { load, dir: dir.path(), listen: ports, backend, admin })?;
         let log = File::create(dir.path().join(LOG))?;
         command.stdin(Stdio::null());
         command.stdout(log.try_clone()?).stderr(log);
-        let mut proxy = Self {
-            ports,
-            processes: ProcessTree::new(cores.spawn_proxy(&mut command)?),
-            dir,
-        };
+        let mut proxy =
+            Self { ports, processes: ProcessTree::new(cores.spawn_proxy(&mut command)?), dir };
         let admin = entrant.has_readyz().then_some(admin);
         timeout(START_TIMEOUT, proxy.wait_until_ready(admin))
             .await

@@ -73,10 +73,8 @@ fn ratios(load: Load, cells: &[Cell]) -> String {
     let (Some(doorman), false) = (doorman.first(), peers.is_empty()) else {
         return ABSENT.into();
     };
-    let mut leads: Vec<_> = peers
-        .iter()
-        .map(|peer| (peer.entrant, doorman.lead_over(peer)))
-        .collect();
+    let mut leads: Vec<_> =
+        peers.iter().map(|peer| (peer.entrant, doorman.lead_over(peer))).collect();
     leads.sort_by(|(_, [_, a, _]), (_, [_, b, _])| a.total_cmp(b));
     // In bulk one peer splices and the other copies, so both comparisons say something.
     if !matches!(load, Load::Bulk) {

@@ -54,11 +54,7 @@ stream {{
             .map(|path| format!("load_module \"{}\";", path.display()))
             .unwrap_or_default(),
         // Root's workers default to the group `nobody`, which Debian lacks.
-        user = if geteuid().is_root() {
-            "user root;"
-        } else {
-            ""
-        },
+        user = if geteuid().is_root() { "user root;" } else { "" },
         // nginx counts both sides of a connection.
         connections = 2 * MAX_CONNECTIONS,
         echo = route(listen.echo, "", backend.echo),

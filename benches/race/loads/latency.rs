@@ -46,10 +46,7 @@ struct Probe {
 
 impl Probe {
     async fn open(proxy: &Proxy) -> Result<Self> {
-        Ok(Self {
-            stream: tcp::connect(proxy.ports.echo).await?,
-            nanoseconds: Histogram::new(3)?,
-        })
+        Ok(Self { stream: tcp::connect(proxy.ports.echo).await?, nanoseconds: Histogram::new(3)? })
     }
 
     fn figure(&self, title: &'static str, quantile: f64, rate: (f64, &'static str)) -> Figure {

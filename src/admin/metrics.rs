@@ -1,0 +1,192 @@
+//! `/metrics`.
+
+use metrics::{counter, describe_counter};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use strum::VariantArray;
+
+use super::status::{BackendStatus, PoolStatus, Status};
+use crate::plan::{Protocol, Role};
+use crate::proxy::{Cause, ConnectError, Side, Stats, Tally};
+use crate::telemetry::{Counter, Exposition, Kind};
+
+const CONNECT_BUCKETS: &[f64] =
+    &[0.00025, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5];
+const DURATION_BUCKETS: &[f64] = &[0.01, 0.1, 1.0, 10.0, 60.0, 600.0, 3600.0, 21_600.0, 86_400.0];
+
+/// Installs the registry of the series that belong to the whole process.
+pub fn registry() -> PrometheusHandle {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let handle = recorder.handle();
+    let _ = metrics::set_global_recorder(recorder);
+    for (name, help) in [
+        (
+            "doorman_accept_errors_total",
+            "Times that a listener paused for lack of descriptors or memory.",
+        ),
+        ("doorman_cluster_errors_total", "Failed attempts to list or watch a cluster's objects."),
+        ("doorman_dns_errors_total", "Failed lookups of members' names."),
+        (
+            "doorman_log_lines_dropped_total",
+            "Log lines over the rate limit, or that the output had no room for.",
+        ),
+    ] {
+        describe_counter!(name, help);
+        counter!(name).absolute(0);
+    }
+    handle
+}
+
+pub fn render(registry: &PrometheusHandle, status: &Status) -> String {
+    let mut out = Exposition::after(registry.render());
+    listeners(&mut out, status);
+    pools(&mut out, &status.pools);
+    out.finish()
+}
+
+type Labelled<'a> = (String, &'a Stats);
+
+fn listeners(out: &mut Exposition, status: &Status) {
+    let all = status
+        .listeners
+        .iter()
+        .map(|stats| (Exposition::labels(&[("listener", &stats.name)]), &**stats));
+    let all: Vec<Labelled> = all.collect();
+    let (tcp, udp): (Vec<_>, Vec<_>) =
+        all.iter().cloned().partition(|(_, stats)| stats.protocol == Protocol::Tcp);
+
+    for (listeners, what, [total, active, closed, duration]) in [
+        (
+            &tcp,
+            "TCP connections",
+            [
+                "doorman_connections_total",
+                "doorman_connections_active",
+                "doorman_connections_closed_total",
+                "doorman_connection_duration_seconds",
+            ],
+        ),
+        (
+            &udp,
+            "UDP sessions",
+            [
+                "doorman_sessions_total",
+                "doorman_sessions_active",
+                "doorman_sessions_closed_total",
+                "doorman_session_duration_seconds",
+            ],
+        ),
+    ] {
+        out.family(total, Kind::Counter, &format!("{what} begun."));
+        listeners
+            .iter()
+            .for_each(|(labels, stats)| out.sample(labels, stats.sum(|tally| &tally.opened)));
+        out.family(active, Kind::Gauge, &format!("{what} open now."));
+        listeners.iter().for_each(|(labels, stats)| out.sample(labels, stats.open()));
+        out.family(closed, Kind::Counter, &format!("{what} ended, by cause."));
+        split::<Cause>(out, listeners, "cause", |tally| &tally.closed);
+        out.family(duration, Kind::Histogram, &format!("How long {what} lasted."));
+        for (labels, stats) in listeners {
+            out.histogram(labels, DURATION_BUCKETS, &stats.merged(|tally| &tally.duration));
+        }
+    }
+    out.family("doorman_bytes_total", Kind::Counter, "Bytes received, by the side that sent them.");
+    split::<Side>(out, &all, "from", |tally| &tally.bytes);
+    out.family(
+        "doorman_datagrams_total",
+        Kind::Counter,
+        "Datagrams received, by the side that sent them.",
+    );
+    split::<Side>(out, &udp, "from", |tally| &tally.datagrams);
+    out.family(
+        "doorman_datagrams_dropped_total",
+        Kind::Counter,
+        "Datagrams not passed on, by cause.",
+    );
+    split::<Cause>(out, &udp, "cause", |tally| &tally.dropped);
+    out.family(
+        "doorman_connect_errors_total",
+        Kind::Counter,
+        "Failed attempts to reach a backend, by cause.",
+    );
+    split::<ConnectError>(out, &all, "cause", |tally| &tally.connect_errors);
+    out.family(
+        "doorman_connect_duration_seconds",
+        Kind::Histogram,
+        "How long backends took to accept.",
+    );
+    for (labels, stats) in &tcp {
+        out.histogram(labels, CONNECT_BUCKETS, &stats.merged(|tally| &tally.connect_time));
+    }
+}
+
+/// A sample for each listener and each variant of `Label`, which indexes `counters`.
+fn split<Label>(
+    out: &mut Exposition,
+    listeners: &[Labelled],
+    name: &str,
+    counters: fn(&Tally) -> &[Counter],
+) where
+    Label: VariantArray + Copy + Into<&'static str>,
+{
+    for (labels, stats) in listeners {
+        for (index, &variant) in Label::VARIANTS.iter().enumerate() {
+            let count = stats.sum(|tally| &counters(tally)[index]);
+            out.sample(format_args!("{labels},{name}=\"{}\"", variant.into()), count);
+        }
+    }
+}
+
+fn pools(out: &mut Exposition, pools: &[PoolStatus]) {
+    let mut each_pool = |name, kind, help, value: &dyn Fn(&PoolStatus) -> u64| {
+        out.family(name, kind, help);
+        pools
+            .iter()
+            .for_each(|pool| out.sample(Exposition::labels(&[("pool", &pool.name)]), value(pool)));
+    };
+    let count = |pool: &PoolStatus, role| {
+        pool.members.iter().filter(|member| member.role == role).count() as u64
+    };
+    each_pool("doorman_pool_members", Kind::Gauge, "Members, not counting backups.", &|pool| {
+        count(pool, Role::Member)
+    });
+    each_pool("doorman_pool_backups", Kind::Gauge, "Backup members.", &|pool| {
+        count(pool, Role::Backup)
+    });
+    each_pool(
+        "doorman_pool_table_swaps_total",
+        Kind::Counter,
+        "Tables published to the workers.",
+        &|pool| pool.table_swaps,
+    );
+
+    let backends = pools.iter().flat_map(|pool| {
+        pool.backends.iter().map(|backend| {
+            let (protocol, node) =
+                (backend.protocol.to_string(), backend.node.as_deref().unwrap_or(""));
+            let labels = [
+                ("pool", &*pool.name),
+                ("protocol", &protocol),
+                ("backend", &backend.address),
+                ("node", node),
+            ];
+            (Exposition::labels(&labels), backend)
+        })
+    });
+    let backends: Vec<_> = backends.collect();
+    let mut each_backend = |name, kind, help, value: fn(&BackendStatus) -> u64| {
+        out.family(name, kind, help);
+        backends.iter().for_each(|(labels, backend)| out.sample(labels, value(backend)));
+    };
+    each_backend(
+        "doorman_backend_connections_active",
+        Kind::Gauge,
+        "Connections or sessions open now.",
+        |it| it.active.into(),
+    );
+    each_backend(
+        "doorman_backend_connections_total",
+        Kind::Counter,
+        "Connections or sessions tried.",
+        |it| it.total,
+    );
+}

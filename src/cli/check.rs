@@ -1,0 +1,50 @@
+//! `doorman check`.
+
+use std::fmt::Write;
+
+use super::Options;
+use crate::admin::status::PoolStatus;
+use crate::app;
+use crate::cluster::Chooser;
+use crate::plan::Problem;
+
+pub fn run(options: &Options, live: bool) -> Result<(), Problem> {
+    let plan = options.load()?;
+    let assignment = app::assign_clusters(&mut Chooser::default(), &plan)?;
+    let found =
+        if live { app::block_on(app::survey(&plan, assignment.clone()))? } else { Vec::new() };
+
+    let mut report = String::new();
+    for listener in &plan.listeners {
+        let _ = writeln!(report, "listener {listener}");
+    }
+    for admin in &plan.admin {
+        let _ = writeln!(report, "admin {}", admin.bind);
+    }
+    for (index, pool) in plan.pools.iter().enumerate() {
+        let _ = match assignment.get(&pool.name) {
+            Some(Ok(cluster)) => writeln!(report, "pool {pool}; cluster: {}", cluster.name()),
+            Some(Err(problem)) => {
+                writeln!(report, "pool {pool}; waits for a cluster: {}", problem.message)
+            }
+            None => writeln!(report, "pool {pool}"),
+        };
+        if let Some(found) = found.get(index) {
+            list_members(&mut report, found);
+        }
+    }
+    super::print(&(report + "the config is valid\n"));
+    Ok(())
+}
+
+fn list_members(report: &mut String, pool: &PoolStatus) {
+    let members =
+        pool.members.iter().map(|member| (member.role.to_string(), &member.name, &member.address));
+    let left_out =
+        pool.left_out.iter().map(|other| ("left out".to_owned(), &other.name, &other.reason));
+    let rows: Vec<_> = members.chain(left_out).collect();
+    let width = rows.iter().map(|(_, name, _)| name.len()).max().unwrap_or(0);
+    for (role, name, detail) in rows {
+        let _ = writeln!(report, "  {role:8}  {name:width$}  {detail}");
+    }
+}

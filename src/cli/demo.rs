@@ -1,0 +1,58 @@
+//! `doorman demo`: the real balancer, over three small HTTP servers in the same process.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use hyper::StatusCode;
+
+use super::Options;
+use crate::admin::http;
+use crate::app::{self, App};
+use crate::config;
+use crate::plan::{Problem, Source};
+
+pub fn run(options: Options) -> Result<(), Problem> {
+    super::start_log(tracing::Level::INFO)?;
+    app::block_on(async {
+        let (config, port) = set_up()
+            .map_err(|error| Problem::new(format!("cannot listen on loopback: {error}")))?;
+        let plan = options.overrule(config::parse(&Source::new("<demo>", config))?)?;
+        let admin = plan.admin[0].bind.clone();
+        let app = App::start(plan, options.threads())?;
+        crate::telemetry::log::flush();
+        super::print(&format!(
+            "\nDoorman is balancing over three backends. Try this a few times, in another terminal:\n\n    \
+             curl http://127.0.0.1:{port}/\n\nIts metrics are at http://{admin}/metrics. Ctrl-C stops it.\n\n"
+        ));
+        app.run().await
+    })
+}
+
+/// Starts the backends, and returns a config for them and the port that it listens on.
+fn set_up() -> io::Result<(String, u16)> {
+    let backends = ["red", "green", "blue"]
+        .map(|name| start_backend(name).map(|address| format!("'{address}'")));
+    let backends = backends.into_iter().collect::<io::Result<Vec<_>>>()?.join(", ");
+    let (port, admin) = (free_port(8080)?, free_port(9190)?);
+    let config = format!(
+        "admin: {{address: '127.0.0.1:{admin}'}}\n\
+         nodePools: [{{name: demo, addresses: [{backends}], tcpPorts: [{{src: {port}, address: 127.0.0.1}}]}}]"
+    );
+    Ok((config, port))
+}
+
+fn start_backend(name: &'static str) -> io::Result<SocketAddr> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    listener.set_nonblocking(true)?;
+    let address = listener.local_addr()?;
+    let greet =
+        async move |_| http::text(StatusCode::OK, format!("Hello from the {name} backend.\n"));
+    tokio::task::spawn_local(http::serve(Arc::new(listener.into()), greet));
+    Ok(address)
+}
+
+fn free_port(preferred: u16) -> io::Result<u16> {
+    let candidates = [preferred, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+    Ok(TcpListener::bind(&candidates[..])?.local_addr()?.port())
+}

@@ -1,0 +1,59 @@
+//! The command line.
+
+mod check;
+mod demo;
+mod options;
+mod run;
+
+use std::io::{self, Write};
+
+use clap::{Parser, Subcommand};
+
+use self::options::Options;
+use crate::plan::Problem;
+
+/// A layer-4 load balancer for the edge of a Kubernetes cluster.
+///
+/// With no config file it balances port 6443 over the control plane, and 80 and 443 over the
+/// workers, of the cluster that kubectl would use.
+#[derive(Parser)]
+#[command(name = "doorman", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Balance traffic (the default)
+    Run,
+    /// Balance over built-in backends, with no cluster and no root
+    Demo,
+    /// Validate the config and bind nothing
+    Check {
+        /// Also list each pool's nodes, and why each other node is left out
+        #[arg(long)]
+        live: bool,
+    },
+}
+
+pub fn run() -> Result<(), Problem> {
+    let Cli { command, options } = Cli::parse();
+    match command.unwrap_or(Command::Run) {
+        Command::Run => run::run(options),
+        Command::Demo => demo::run(options),
+        Command::Check { live } => check::run(&options, live),
+    }
+}
+
+/// Writes to stdout. A reader that has gone, such as `head`, is no error.
+fn print(text: &str) {
+    let _ = io::stdout().write_all(text.as_bytes());
+}
+
+fn start_log(level: tracing::Level) -> Result<(), Problem> {
+    crate::telemetry::log::start(level)
+        .map_err(|error| Problem::new(format!("cannot start the log: {error}")))
+}

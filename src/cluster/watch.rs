@@ -1,0 +1,226 @@
+//! Keeps a view of one kind of object current, through any trouble with the API.
+//!
+//! A view changes only on news: a failure leaves it as it was, and a list replaces it only once
+//! every page is in.
+
+use std::cell::{Ref, RefCell};
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use kube::Client;
+use kube::core::Request;
+use kube::core::params::{ListParams, WatchParams};
+use kube::core::watch::WatchEvent;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::link::{Link, describe};
+
+const PAGE: u32 = 250;
+/// The server ends each watch after this long. One that outlives it by `GRACE` has frozen.
+const CYCLE: Duration = Duration::from_secs(20);
+const GRACE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
+
+/// The little that Doorman keeps of a kind of object.
+pub trait Watched: PartialEq + 'static {
+    /// What is read off the wire.
+    type Wire: Clone + DeserializeOwned;
+    const PLURAL: &str;
+
+    fn url_path() -> String;
+    fn version(wire: &Self::Wire) -> &str;
+    fn reduce(wire: Self::Wire) -> (Arc<str>, Self);
+}
+
+pub struct View<T> {
+    pub objects: BTreeMap<Arc<str>, Arc<T>>,
+    /// When the API last vouched for this view, if it has yet.
+    pub confirmed: Option<Instant>,
+    pub trouble: Option<String>,
+    /// Attempts that have failed since the last good one.
+    pub failures: usize,
+}
+
+pub struct Watch<T> {
+    pub link: Rc<Link>,
+    view: Rc<RefCell<View<T>>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl<T: Watched> Watch<T> {
+    /// Starts from the objects last `known`, and rings `changed` at each change.
+    pub fn start(link: Rc<Link>, known: BTreeMap<Arc<str>, Arc<T>>, changed: Rc<Notify>) -> Self {
+        let view = Rc::new(RefCell::new(View {
+            objects: known,
+            confirmed: None,
+            trouble: None,
+            failures: 0,
+        }));
+        let watcher = Watcher {
+            link: link.clone(),
+            view: view.clone(),
+            changed,
+            api: Request::new(T::url_path()),
+        };
+        Self { link, view, _task: AbortOnDropHandle::new(tokio::task::spawn_local(watcher.run())) }
+    }
+
+    pub fn view(&self) -> Ref<'_, View<T>> {
+        self.view.borrow()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("{0}")]
+    Client(String),
+    #[error("{}", describe(.0))]
+    Api(#[from] kube::Error),
+    #[error("{0}")]
+    Request(#[from] kube::core::request::Error),
+    #[error("the API server does not answer")]
+    Silent(#[from] tokio::time::error::Elapsed),
+}
+
+#[derive(Deserialize)]
+struct Page<W> {
+    metadata: ListMeta,
+    items: Option<Vec<W>>,
+}
+
+struct Watcher<T> {
+    link: Rc<Link>,
+    view: Rc<RefCell<View<T>>>,
+    changed: Rc<Notify>,
+    api: Request,
+}
+
+impl<T: Watched> Watcher<T> {
+    async fn run(self) {
+        let mut backoff = FIRST_BACKOFF;
+        loop {
+            let (attempt, started) = (self.link.attempt(), Instant::now());
+            let Err(error) = self.follow().await;
+            if started.elapsed() > CYCLE && self.view.borrow().failures == 0 {
+                backoff = FIRST_BACKOFF;
+            }
+            // 410 only says that the server no longer has the changes since our version.
+            if !matches!(&error, Error::Api(kube::Error::Api(status)) if status.code == 410) {
+                let context = self.link.context(attempt);
+                let trouble = format!(
+                    "cannot watch {} through `{}` ({}): {error}",
+                    T::PLURAL,
+                    context.name,
+                    context.server
+                );
+                self.link.give_up(attempt);
+                let mut view = self.view.borrow_mut();
+                if view.trouble.as_ref() != Some(&trouble) {
+                    tracing::warn!("{trouble}");
+                }
+                (view.trouble, view.failures) = (Some(trouble), view.failures + 1);
+                metrics::counter!("doorman_cluster_errors_total").increment(1);
+                self.changed.notify_one();
+                // A spare context that has not been tried yet is worth no wait.
+                if view.failures < self.link.cluster.contexts.len() {
+                    backoff = FIRST_BACKOFF;
+                }
+            }
+            sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            backoff = MAX_BACKOFF.min(backoff * 2);
+        }
+    }
+
+    async fn follow(&self) -> Result<std::convert::Infallible, Error> {
+        let client = self.link.client().await.map_err(Error::Client)?;
+        let mut version = self.list(&client).await?;
+        loop {
+            let earliest_next = Instant::now() + Duration::from_secs(1);
+            timeout(CYCLE + GRACE, self.watch(&client, &mut version)).await??;
+            // A server that has lost etcd goes on serving silent watches, but cannot answer this.
+            self.page(&client, &ListParams::default().limit(1)).await?;
+            self.view.borrow_mut().confirmed = Some(Instant::now());
+            sleep_until(earliest_next).await;
+        }
+    }
+
+    async fn page(&self, client: &Client, params: &ListParams) -> Result<Page<T::Wire>, Error> {
+        Ok(timeout(REQUEST_TIMEOUT, client.request(self.api.list(params)?)).await??)
+    }
+
+    /// Replaces the view, and returns the version to watch from.
+    async fn list(&self, client: &Client) -> Result<String, Error> {
+        let mut objects = BTreeMap::new();
+        let mut params = ListParams::default().limit(PAGE);
+        let version = loop {
+            let page = self.page(client, &params).await?;
+            let view = self.view.borrow();
+            for (key, object) in page.items.into_iter().flatten().map(T::reduce) {
+                let unchanged = view.objects.get(&key).filter(|known| ***known == object).cloned();
+                objects.insert(key, unchanged.unwrap_or_else(|| Arc::new(object)));
+            }
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                break page.metadata.resource_version.unwrap_or_default();
+            }
+        };
+        let before = self.view.replace(View {
+            objects,
+            confirmed: Some(Instant::now()),
+            trouble: None,
+            failures: 0,
+        });
+        if before.confirmed.is_none() || before.trouble.is_some() {
+            let context = self.link.context(self.link.attempt());
+            tracing::info!(
+                "watching {} through `{}` ({})",
+                T::PLURAL,
+                context.name,
+                context.server
+            );
+        }
+        self.changed.notify_one();
+        Ok(version)
+    }
+
+    async fn watch(&self, client: &Client, version: &mut String) -> Result<(), Error> {
+        let request =
+            self.api.watch(&WatchParams::default().timeout(CYCLE.as_secs() as u32), version)?;
+        let mut events = pin!(client.request_events::<T::Wire>(request).await?);
+        while let Some(event) = events.try_next().await? {
+            let (wire, exists) = match event {
+                WatchEvent::Added(wire) | WatchEvent::Modified(wire) => (wire, true),
+                WatchEvent::Deleted(wire) => (wire, false),
+                WatchEvent::Bookmark(bookmark) => {
+                    *version = bookmark.metadata.resource_version;
+                    continue;
+                }
+                WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
+            };
+            T::version(&wire).clone_into(version);
+            let (key, object) = T::reduce(wire);
+            let mut view = self.view.borrow_mut();
+            view.confirmed = Some(Instant::now());
+            if !exists {
+                view.objects.remove(&key);
+            } else if view.objects.get(&key).is_none_or(|known| **known != object) {
+                view.objects.insert(key, Arc::new(object));
+            } else {
+                continue;
+            }
+            self.changed.notify_one();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! doorman.yaml to a [`Plan`].
+
+mod de;
+mod file;
+mod pools;
+mod selectors;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod values;
+
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use self::file::File;
+use self::tree::Value;
+use crate::plan::{AdminListener, AdminScope, Bind, Kubernetes, Place, Plan, Problem, Source};
+
+const DEFAULT_PATHS: [&str; 2] = ["/etc/doorman/doorman.yaml", "/etc/nginx/doorman.yaml"];
+const DEFAULT_ADMIN_PORT: u16 = 9190;
+
+/// The first of the usual config files that is there, readable or not.
+pub fn find() -> Option<PathBuf> {
+    let present = |path: &PathBuf| path.symlink_metadata().is_ok();
+    DEFAULT_PATHS.into_iter().map(PathBuf::from).find(present)
+}
+
+/// The config that stands in when there is no file, and whose pools stand in when a file has none.
+pub fn defaults() -> Arc<Source> {
+    Source::new("<built-in defaults>", include_str!("../../config/default.yaml"))
+}
+
+pub fn parse(source: &Arc<Source>) -> Result<Plan, Problem> {
+    let mut file = read(source)?;
+    let mut plan = Plan::default();
+    let (pools_source, pools) = match file.node_pools.take() {
+        Some(pools) => (source.clone(), pools),
+        None => (defaults(), read(&defaults())?.node_pools.unwrap_or_default()),
+    };
+    for pool in pools {
+        pools::lower(&pools_source, pool, &mut plan)?;
+    }
+
+    plan.admin = admin_listeners(source, &mut file);
+    plan.dns_servers = file.dns.servers.into_iter().map(|server| server.0.0).collect();
+    let kubeconfigs = file.kubernetes.kubeconfig_paths.into_iter();
+    let contexts = file.kubernetes.contexts.into_iter();
+    plan.kubernetes = Kubernetes {
+        kubeconfigs: kubeconfigs
+            .map(|it| (beside(source, &it.value), source.place(it.offset)))
+            .collect(),
+        contexts: contexts.map(|it| (it.value, source.place(it.offset))).collect(),
+    };
+    Ok(plan)
+}
+
+fn read(source: &Arc<Source>) -> Result<File, Problem> {
+    let root = tree::parse(source)?;
+    if let Value::Text(_) = root.value {
+        return Err(Problem::new("expected YAML keys such as `nodePools:`, found plain text")
+            .at(&source.place(root.offset))
+            .hint("a key needs a colon and a space after it"));
+    }
+    File::deserialize(&root).map_err(|error| Problem {
+        message: error.message,
+        place: source.place(error.offset.unwrap_or(root.offset)),
+        hint: error.hint.or(Some("the config reference lists what each key takes".into())),
+    })
+}
+
+fn admin_listeners(source: &Arc<Source>, file: &mut File) -> Vec<AdminListener> {
+    let (bind, place) = match file.admin.address.take() {
+        Some(address) => (address.value.0, source.place(address.offset)),
+        None => {
+            (Bind::port(Some(Ipv4Addr::LOCALHOST.into()), DEFAULT_ADMIN_PORT), Place::default())
+        }
+    };
+    let mut listeners = vec![AdminListener { bind, scope: AdminScope::Everything, place }];
+    for (port, scope) in
+        [(&file.health.port, AdminScope::Health), (&file.metrics.port, AdminScope::Metrics)]
+    {
+        let Some(port) = port else { continue };
+        let bind = Bind::port(None, port.value.0.get());
+        match listeners[1..].iter_mut().find(|health| health.bind == bind) {
+            Some(health) => health.scope = AdminScope::HealthAndMetrics,
+            None => listeners.push(AdminListener { bind, scope, place: source.place(port.offset) }),
+        }
+    }
+    listeners
+}
+
+/// A path in a config file starts from that file's folder, or from home if it starts with `~/`.
+fn beside(source: &Source, path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => source.path.parent().unwrap_or(Path::new("")).join(path),
+    }
+}

@@ -1,0 +1,108 @@
+//! Settings that are written as one piece of text.
+
+use std::fmt::Display;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, de};
+
+use crate::plan::{Address, HostPort, Requirement};
+
+/// Longer than anyone means, and short enough to add to a clock.
+const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);
+
+/// A value read by its `FromStr`.
+#[derive(Debug, Default)]
+pub struct Parsed<T>(pub T);
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.trim().parse().map(Self).map_err(de::Error::custom)
+    }
+}
+
+/// A length of time above zero: `500ms`, `2s`, `1h30m`.
+pub struct Span(pub Duration);
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match humantime::parse_duration(&text.to_ascii_lowercase()) {
+            Ok(span) if span >= Duration::from_millis(1) && span <= MAX_DURATION => Ok(Self(span)),
+            Ok(_) => Err(format!("`{text}` is not a time from 1ms to 10 years")),
+            Err(_) => Err(format!("`{text}` is not a time with a unit, such as 500ms, 2s or 5m")),
+        }
+    }
+}
+
+/// A whole number above zero.
+pub struct Count(pub u32);
+
+impl FromStr for Count {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(count @ 1..) => Ok(Self(count)),
+            _ => Err(format!("`{text}` is not a whole number from 1 to {}", u32::MAX)),
+        }
+    }
+}
+
+pub struct PoolName(pub String);
+
+impl FromStr for PoolName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let allowed = |c: char| c.is_alphanumeric() || "-_. ".contains(c);
+        if text.is_empty() || text.len() > 253 || !text.chars().all(allowed) {
+            return Err(format!(
+                "`{text}` is not a pool name of letters, digits, `-`, `_` and `.`"
+            ));
+        }
+        Ok(Self(text.to_owned()))
+    }
+}
+
+/// The IP address that a port listens on; `*` is all of them.
+pub struct ListenIp(pub Option<IpAddr>);
+
+impl FromStr for ListenIp {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
+            Ok(ip) => Ok(Self(Some(ip.to_canonical()))),
+            Err(_) if text == "*" => Ok(Self(None)),
+            Err(_) => Err(format!("`{text}` is not an IP address (the port goes in `src`)")),
+        }
+    }
+}
+
+pub struct DnsServer(pub SocketAddr);
+
+impl FromStr for DnsServer {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse::<HostPort>()?.address(53) {
+            Some(Address::Inet(address)) => Ok(Self(address)),
+            _ => Err(format!("`{text}` is not the IP address of a DNS server")),
+        }
+    }
+}
+
+/// A label selector in kubectl's syntax.
+#[derive(Default)]
+pub struct LabelText(pub Vec<Requirement>);
+
+impl FromStr for LabelText {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Requirement::parse_labels(text).map(Self)
+    }
+}

@@ -1,0 +1,95 @@
+//! Finds each pool's members: one node watch for each cluster, and DNS for names.
+
+mod names;
+mod roster;
+
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+
+use tokio::sync::Notify;
+
+pub use roster::{Member, Reason, Roster};
+
+use self::names::Names;
+use crate::cluster::{Assignment, Cluster, Link, Node, Watch};
+use crate::plan::{Plan, Pool};
+
+pub struct Discovery {
+    /// Rung when some roster may have changed.
+    pub changed: Rc<Notify>,
+    assignment: Assignment,
+    /// By cluster id.
+    watches: BTreeMap<String, Watch<Node>>,
+    names: Names,
+}
+
+impl Discovery {
+    pub fn new() -> Self {
+        let changed = Rc::new(Notify::new());
+        Self {
+            names: Names::new(changed.clone()),
+            changed,
+            assignment: Assignment::new(),
+            watches: BTreeMap::new(),
+        }
+    }
+
+    /// Watches exactly the assigned clusters. One that was watched before keeps its view.
+    pub fn follow(&mut self, plan: &Plan, assignment: Assignment) {
+        let mut wanted: HashMap<&str, Cluster> = HashMap::new();
+        for cluster in
+            plan.pools.iter().filter_map(|pool| assignment.get(&pool.name)?.as_ref().ok())
+        {
+            let contexts =
+                &mut wanted.entry(&cluster.id).or_insert_with(|| cluster.clone()).contexts;
+            let more: Vec<_> =
+                cluster.contexts.iter().filter(|it| !contexts.contains(it)).cloned().collect();
+            contexts.extend(more);
+        }
+        let mut old = std::mem::take(&mut self.watches);
+        for (id, cluster) in wanted {
+            let watch = match old.remove(id) {
+                Some(watch) if watch.link.cluster == cluster => watch,
+                other => {
+                    let known = other.map(|watch| watch.view().objects.clone()).unwrap_or_default();
+                    Watch::start(Rc::new(Link::new(cluster)), known, self.changed.clone())
+                }
+            };
+            self.watches.insert(id.to_owned(), watch);
+        }
+        self.names.use_servers(&plan.dns_servers);
+        self.assignment = assignment;
+    }
+
+    /// Whether some pool still waits for its kubeconfig to appear.
+    pub fn lacks_a_kubeconfig(&self) -> bool {
+        self.assignment.values().any(Result::is_err)
+    }
+
+    pub fn watches(&self) -> impl Iterator<Item = &Watch<Node>> {
+        self.watches.values()
+    }
+
+    fn watch_of(&self, pool: &Pool) -> Option<&Watch<Node>> {
+        self.watches.get(&self.assignment.get(&pool.name)?.as_ref().ok()?.id)
+    }
+
+    pub fn roster<'a>(&self, pool: &'a Pool) -> Roster<'a> {
+        let view = self.watch_of(pool).map(Watch::view);
+        let nodes = view.iter().flat_map(|view| view.objects.values());
+        Roster::new(pool, nodes, |name| self.names.get(name, pool.family))
+    }
+
+    /// Whether every source of a pool's members has been heard from.
+    pub fn has_answered(&self, pool: &Pool, roster: &Roster) -> bool {
+        let listed = self.watch_of(pool).is_some_and(|watch| watch.view().confirmed.is_some());
+        let resolving =
+            roster.left_out.iter().any(|(_, reason)| matches!(reason, Reason::Resolving));
+        (listed || pool.nodes.is_none()) && !resolving
+    }
+
+    /// To be called after asking for every pool's roster.
+    pub fn forget_unused_names(&self) {
+        self.names.sweep();
+    }
+}

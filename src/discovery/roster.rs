@@ -1,0 +1,138 @@
+//! Works out a pool's members from nodes, fixed addresses and DNS answers. Does no I/O.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::names::Resolution;
+use crate::cluster::Node;
+use crate::plan::{
+    AddressFamily, AddressType, Host, HostPort, NodeSelector, Nodes, Pool, Requirement, Role,
+    Weight,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    /// The node's name, or the fixed address as it was written.
+    pub name: Arc<str>,
+    pub node: Option<Arc<Node>>,
+    /// Never a DNS name.
+    pub address: HostPort,
+    pub weight: Weight,
+    pub role: Role,
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let address = self.address.to_string();
+        if self.role == Role::Backup {
+            f.write_str("backup ")?;
+        }
+        if *self.name == address {
+            f.write_str(&address)
+        } else {
+            write!(f, "{} ({address})", self.name)
+        }
+    }
+}
+
+/// Why a node or a fixed address is not in a pool.
+pub enum Reason<'a> {
+    Unmatched(Vec<&'a Requirement>),
+    NoAddress(AddressType, Option<AddressFamily>),
+    Resolving,
+    Unresolved(String),
+}
+
+impl fmt::Display for Reason<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Unmatched(unmet) => {
+                let unmet: Vec<_> =
+                    unmet.iter().map(|requirement| format!("`{requirement}`")).collect();
+                write!(f, "does not match {}", unmet.join(" or "))
+            }
+            Self::NoAddress(kind, None) => write!(f, "has no {kind} address"),
+            Self::NoAddress(kind, Some(family)) => write!(f, "has no {family:?} {kind} address"),
+            Self::Resolving => f.write_str("its name is being resolved"),
+            Self::Unresolved(error) => write!(f, "its name does not resolve: {error}"),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Roster<'a> {
+    pub members: Vec<Member>,
+    pub left_out: Vec<(Arc<str>, Reason<'a>)>,
+}
+
+impl<'a> Roster<'a> {
+    pub fn new<'n>(
+        pool: &'a Pool,
+        nodes: impl Iterator<Item = &'n Arc<Node>>,
+        resolve: impl Fn(&Arc<str>) -> Resolution,
+    ) -> Self {
+        let hosts = |host: &Host| match host {
+            Host::Name(name) => match resolve(name) {
+                Resolution::Found(ips) => Ok(ips.into_iter().map(Host::Ip).collect()),
+                Resolution::Pending => Err(Reason::Resolving),
+                Resolution::Failed(error) => Err(Reason::Unresolved(error)),
+            },
+            _ => Ok(vec![host.clone()]),
+        };
+        let mut roster = Self::default();
+        for (node, wanted) in nodes.zip(pool.nodes.iter().cycle()) {
+            let found = role(node, wanted).and_then(|role| {
+                let host = hosts(address(node, wanted.address_type, pool.family)?)?.swap_remove(0);
+                let (name, address) = (node.name.clone(), HostPort { host, port: None });
+                Ok(Member { name, node: Some(node.clone()), address, weight: node.weight, role })
+            });
+            match found {
+                Ok(member) => roster.members.push(member),
+                Err(reason) => roster.left_out.push((node.name.clone(), reason)),
+            }
+        }
+        for fixed in &pool.fixed {
+            let name: Arc<str> = fixed.address.to_string().into();
+            match hosts(&fixed.address.host) {
+                Ok(hosts) => roster.members.extend(hosts.into_iter().map(|host| {
+                    let address = HostPort { host, port: fixed.address.port };
+                    Member {
+                        name: name.clone(),
+                        node: None,
+                        address,
+                        weight: fixed.weight,
+                        role: fixed.role,
+                    }
+                })),
+                Err(reason) => roster.left_out.push((name, reason)),
+            }
+        }
+        roster
+    }
+}
+
+fn role<'a>(node: &Node, wanted: &'a Nodes) -> Result<Role, Reason<'a>> {
+    let unmet = |selectors: &'a [NodeSelector]| -> Option<Vec<_>> {
+        selectors
+            .iter()
+            .map(|selector| selector.unmet(&node.name, node.unschedulable, &node.labels))
+            .collect()
+    };
+    let Some(as_member) = unmet(&wanted.members) else { return Ok(Role::Member) };
+    let Some(as_backup) = unmet(&wanted.backups) else { return Ok(Role::Backup) };
+    Err(Reason::Unmatched([as_member, as_backup].concat()))
+}
+
+/// One address, so that a dual-stack node counts once. Its first is its primary family's.
+fn address(
+    node: &Node,
+    kind: AddressType,
+    family: Option<AddressFamily>,
+) -> Result<&Host, Reason<'static>> {
+    let mut hosts = node.addresses.iter().filter(|(of, _)| *of == kind).map(|(_, host)| host);
+    let found = hosts.find(|host| match (host, family) {
+        (Host::Ip(ip), Some(family)) => AddressFamily::of(*ip) == family,
+        _ => true,
+    });
+    found.ok_or(Reason::NoAddress(kind, family))
+}

@@ -1,0 +1,175 @@
+//! Addresses: as people write them, and as sockets take them.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use super::Port;
+
+/// The size of `sun_path`, less its terminator.
+const MAX_UNIX_PATH: usize = 107;
+
+/// One end of a connection or a session.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Address {
+    Inet(SocketAddr),
+    Unix(Arc<Path>),
+}
+
+impl Address {
+    pub fn inet(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Inet(address) => Some(*address),
+            Self::Unix(_) => None,
+        }
+    }
+
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.inet().map(|address| address.ip())
+    }
+
+    pub fn with_port(&self, port: u16) -> Self {
+        let mut address = self.clone();
+        if let Self::Inet(inet) = &mut address {
+            inet.set_port(port);
+        }
+        address
+    }
+}
+
+/// An IPv4 peer of a dual-stack socket becomes the IPv4 address that it is.
+impl From<SocketAddr> for Address {
+    fn from(mut address: SocketAddr) -> Self {
+        address.set_ip(address.ip().to_canonical());
+        Self::Inet(address)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Inet(address) => address.fmt(f),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Host {
+    Ip(IpAddr),
+    /// A well-formed DNS name, in lower case.
+    Name(Arc<str>),
+    Unix(Arc<Path>),
+}
+
+impl Host {
+    /// An IP address or a DNS name, and nothing else.
+    pub fn ip_or_name(text: &str) -> Option<Self> {
+        if let Ok(ip) = text.parse::<IpAddr>() {
+            return Some(Self::Ip(ip.to_canonical()));
+        }
+        let name = text.strip_suffix('.').unwrap_or(text);
+        let well_formed = |label: &str| {
+            (1..=63).contains(&label.len())
+                && !label.starts_with('-')
+                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        };
+        // A last label of digits is a mistyped IPv4 address.
+        let numeric = name.rsplit('.').next()?.bytes().all(|byte| byte.is_ascii_digit());
+        (name.len() <= 253 && name.split('.').all(well_formed) && !numeric)
+            .then(|| Self::Name(text.to_ascii_lowercase().into()))
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Ip(ip) => ip.fmt(f),
+            Self::Name(name) => name.fmt(f),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+/// A host, with or without a port.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct HostPort {
+    pub host: Host,
+    pub port: Option<u16>,
+}
+
+impl HostPort {
+    /// The socket address, unless the host is a name that has yet to be resolved.
+    pub fn address(&self, default_port: u16) -> Option<Address> {
+        match &self.host {
+            Host::Ip(ip) => Some(Address::Inet((*ip, self.port.unwrap_or(default_port)).into())),
+            Host::Unix(path) => Some(Address::Unix(path.clone())),
+            Host::Name(_) => None,
+        }
+    }
+}
+
+impl FromStr for HostPort {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("unix:")) {
+            let path = &text[5..];
+            if path.is_empty() || path.len() > MAX_UNIX_PATH {
+                return Err(format!("a Unix socket's path takes 1 to {MAX_UNIX_PATH} bytes"));
+            }
+            return Ok(Self { host: Host::Unix(Path::new(path).into()), port: None });
+        }
+        let (host, port) = match text.rsplit_once(':') {
+            Some((host, port)) if !host.contains(':') || host.ends_with(']') => (host, Some(port)),
+            _ => (text, None),
+        };
+        let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+            Some(ip) => ip.parse::<Ipv6Addr>().ok().map(|ip| Host::Ip(ip.to_canonical())),
+            None => Host::ip_or_name(host),
+        };
+        let host = host.ok_or_else(|| format!("`{text}` is not an IP address or a DNS name"))?;
+        let port = port.map(str::parse::<Port>).transpose()?;
+        Ok(Self { host, port: port.map(Port::get) })
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match (&self.host, self.port) {
+            (host, None) => host.fmt(f),
+            (Host::Ip(ip), Some(port)) => SocketAddr::new(*ip, port).fmt(f),
+            (host, Some(port)) => write!(f, "{host}:{port}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_way_to_write_an_address_reads_back() {
+        for (typed, clean) in [
+            ("192.0.2.1", "192.0.2.1"),
+            ("192.0.2.1:80", "192.0.2.1:80"),
+            ("2001:DB8::1", "2001:db8::1"),
+            ("[2001:db8::1]", "2001:db8::1"),
+            ("[2001:db8::1]:80", "[2001:db8::1]:80"),
+            ("::ffff:192.0.2.1", "192.0.2.1"),
+            ("Spare.Example.com:8080", "spare.example.com:8080"),
+            ("unix:/run/app.sock", "unix:/run/app.sock"),
+        ] {
+            assert_eq!(typed.parse::<HostPort>().unwrap().to_string(), clean);
+        }
+    }
+
+    #[test]
+    fn a_mistyped_address_is_not_taken_for_a_name() {
+        for typed in ["", "192.0.2", "192.0.2.300", "a b", "http://a", "a:0", "a:", "[a]", "a..b"] {
+            assert!(typed.parse::<HostPort>().is_err(), "{typed}");
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Listeners, and the routes that lead from them to pools.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Destination, Host, HostPort, Place, Port, PortRange};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listener {
+    pub protocol: Protocol,
+    pub bind: Bind,
+    /// The most connections or sessions open at once.
+    pub max_open: Option<u32>,
+    /// Never empty. The first is the default.
+    pub routes: Vec<Route>,
+    pub place: Place,
+}
+
+impl Listener {
+    /// What logs and metrics call this listener: `tcp/*:80`.
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.protocol, self.bind)
+    }
+}
+
+impl fmt::Display for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let targets: Vec<_> = self.routes.iter().map(|route| route.target.to_string()).collect();
+        write!(f, "{} -> {}", self.name(), targets.join("; "))
+    }
+}
+
+/// Where a listener's clients go, and how they are relayed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Route {
+    pub target: Target,
+    pub connect_timeout: Duration,
+    pub connect_tries: u32,
+    pub idle_timeout: Option<Duration>,
+    /// How long a connection may be silent once one side has finished sending.
+    pub half_close_timeout: Duration,
+    /// A session ends when each of its datagrams has had this many replies.
+    pub responses: Option<u32>,
+    pub per_datagram: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    pub pool: Arc<str>,
+    pub destination: Destination,
+}
+
+impl Target {
+    /// The backend's port for a client that came to the listener's port at `offset`.
+    pub fn port_at(&self, offset: u16) -> Option<u16> {
+        self.destination.ports.map(|ports| ports.at(offset))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "pool {}", self.pool)?;
+        self.destination.ports.map_or(Ok(()), |ports| write!(f, ", port {ports}"))
+    }
+}
+
+/// What a listener binds.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Bind {
+    /// With no `ip`, every IPv4 and IPv6 address; `0.0.0.0` and `::` are one family each.
+    Inet {
+        ip: Option<IpAddr>,
+        ports: PortRange,
+    },
+    Unix(Arc<Path>),
+}
+
+impl Bind {
+    pub fn port(ip: Option<IpAddr>, port: u16) -> Self {
+        Self::Inet { ip, ports: PortRange::single(port) }
+    }
+
+    pub fn ports(&self) -> Option<PortRange> {
+        match self {
+            Self::Inet { ports, .. } => Some(*ports),
+            Self::Unix(_) => None,
+        }
+    }
+
+    /// One bind for each port.
+    pub fn split(&self) -> Vec<Self> {
+        match self {
+            Self::Inet { ip, ports } => ports.iter().map(|port| Self::port(*ip, port)).collect(),
+            Self::Unix(_) => vec![self.clone()],
+        }
+    }
+
+    pub fn is_wildcard(&self) -> bool {
+        matches!(self, Self::Inet { ip, .. } if ip.is_none_or(|ip| ip.is_unspecified()))
+    }
+
+    /// Whether traffic to `local`, an address of this host, arrives here.
+    pub fn covers(&self, local: IpAddr) -> bool {
+        match self {
+            Self::Inet { ip: None, .. } => true,
+            Self::Inet { ip: Some(ip), .. } => {
+                *ip == local || (ip.is_unspecified() && ip.is_ipv4() == local.is_ipv4())
+            }
+            Self::Unix(_) => false,
+        }
+    }
+
+    pub fn shares_ports(&self, other: &Self) -> bool {
+        match (self.ports(), other.ports()) {
+            (Some(ours), Some(theirs)) => ours.overlaps(theirs),
+            (ours, theirs) => ours == theirs,
+        }
+    }
+
+    /// Whether some client could arrive at either.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Inet { ip: Some(ours), .. }, Self::Inet { ip: Some(theirs), .. }) => {
+                self.shares_ports(other) && (self.covers(*theirs) || other.covers(*ours))
+            }
+            (Self::Inet { .. }, Self::Inet { .. }) => self.shares_ports(other),
+            _ => self == other,
+        }
+    }
+}
+
+/// `127.0.0.1:9190`, `localhost:9190`, `*:9190`, `:9190` or `unix:PATH`.
+impl FromStr for Bind {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if let Some(("" | "*", port)) = text.rsplit_once(':') {
+            return Ok(Self::port(None, port.parse::<Port>()?.get()));
+        }
+        match text.parse() {
+            Ok(HostPort { host: Host::Unix(path), .. }) => Ok(Self::Unix(path)),
+            Ok(HostPort { host: Host::Ip(ip), port: Some(port) }) => Ok(Self::port(Some(ip), port)),
+            Ok(HostPort { host: Host::Name(name), port: Some(port) }) if &*name == "localhost" => {
+                Ok(Self::port(Some(Ipv4Addr::LOCALHOST.into()), port))
+            }
+            _ => Err(format!("`{text}` is not an IP address and port, such as 127.0.0.1:9190")),
+        }
+    }
+}
+
+impl fmt::Display for Bind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Inet { ip: None, ports } => write!(f, "*:{ports}"),
+            Self::Inet { ip: Some(IpAddr::V4(ip)), ports } => write!(f, "{ip}:{ports}"),
+            Self::Inet { ip: Some(IpAddr::V6(ip)), ports } => write!(f, "[{ip}]:{ports}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}

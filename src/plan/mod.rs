@@ -1,0 +1,100 @@
+//! The model: everything Doorman has been asked to do, as plain data.
+//!
+//! Every kind of configuration lowers to a [`Plan`], and the rest of the program sees nothing else.
+
+mod address;
+mod listener;
+mod pool;
+mod ports;
+mod problem;
+mod selector;
+mod source;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+pub use address::{Address, Host, HostPort};
+pub use listener::{Bind, Listener, Protocol, Route, Target};
+pub use pool::{
+    AddressFamily, AddressType, Balance, ClusterChoice, Destination, FixedMember, Nodes, Pool,
+    Role, Weight,
+};
+pub use ports::{Port, PortRange};
+pub use problem::{Problem, nearest};
+pub use selector::{Field, NodeSelector, Requirement};
+pub use source::{Place, Source};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    pub kubernetes: Kubernetes,
+    pub admin: Vec<AdminListener>,
+    /// Empty for those of `/etc/resolv.conf`.
+    pub dns_servers: Vec<SocketAddr>,
+    pub pools: Vec<Pool>,
+    pub listeners: Vec<Listener>,
+}
+
+/// Where credentials come from. Empty lists mean what kubectl would use.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Kubernetes {
+    pub kubeconfigs: Vec<(PathBuf, Place)>,
+    pub contexts: Vec<(String, Place)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AdminListener {
+    pub bind: Bind,
+    pub scope: AdminScope,
+    pub place: Place,
+}
+
+/// Which routes an admin listener serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AdminScope {
+    Everything,
+    Health,
+    Metrics,
+    HealthAndMetrics,
+}
+
+impl Plan {
+    /// Refuses two pools of one name, and two listeners that want one port.
+    pub fn validate(&self) -> Result<(), Problem> {
+        let mut names = HashMap::new();
+        for pool in &self.pools {
+            if let Some(first) = names.insert(&pool.name, &pool.place) {
+                return Err(Problem::new(format!("two pools are named `{}`", pool.name))
+                    .at(&pool.place)
+                    .hint(format!("rename this one or the one at {first}")));
+            }
+        }
+
+        let admin = self.admin.iter();
+        let admin = admin.map(|it| (Protocol::Tcp, &it.bind, &it.place, "the admin server's"));
+        let proxied = self.listeners.iter();
+        let proxied = proxied.map(|it| (it.protocol, &it.bind, &it.place, "the listener"));
+        let mut wanted: Vec<_> = admin.chain(proxied).enumerate().collect();
+        // In order of first port, a listener can clash only with the few that start inside it.
+        wanted.sort_by_key(|(_, (_, bind, ..))| bind.ports());
+        for (index, one) in wanted.iter().enumerate() {
+            let (protocol, bind, ..) = one.1;
+            let clash = wanted[index + 1..]
+                .iter()
+                .take_while(|(_, (_, other, ..))| bind.shares_ports(other))
+                .find(|(_, other)| other.0 == protocol && bind.overlaps(other.1));
+            if let Some(other) = clash {
+                let (first, second) =
+                    if one.0 < other.0 { (one.1, other.1) } else { (other.1, one.1) };
+                let message = format!(
+                    "{protocol}/{} clashes with {} {protocol}/{} ({})",
+                    second.1, first.3, first.1, first.2
+                );
+                return Err(Problem::new(message)
+                    .at(second.2)
+                    .hint("give one of them another port, or each its own `address`"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! Pools: who may be a member, and how traffic is spread over them.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::{HostPort, NodeSelector, Place, PortRange, Protocol};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    pub name: Arc<str>,
+    pub nodes: Option<Nodes>,
+    pub fixed: Vec<FixedMember>,
+    /// Keeps only addresses of this family, among a node's or a name's.
+    pub family: Option<AddressFamily>,
+    pub destinations: Vec<Destination>,
+    pub balance: Balance,
+    pub place: Place,
+}
+
+impl fmt::Display for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.name, self.balance)?;
+        if let Some(nodes) = &self.nodes {
+            for (role, selectors) in [("nodes", &nodes.members), ("backups", &nodes.backups)] {
+                let selectors: Vec<_> = selectors.iter().map(|it| format!("{{{it}}}")).collect();
+                if !selectors.is_empty() {
+                    write!(f, "; {role}: {}", selectors.join(" or "))?;
+                }
+            }
+        }
+        if !self.fixed.is_empty() {
+            write!(f, "; fixed addresses: {}", self.fixed.len())?;
+        }
+        Ok(())
+    }
+}
+
+/// The ports at which a pool's members are reached. Each destination has a table of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Destination {
+    pub protocol: Protocol,
+    /// `None` when every member brings its own port.
+    pub ports: Option<PortRange>,
+}
+
+/// The nodes of one cluster that a pool takes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Nodes {
+    pub cluster: ClusterChoice,
+    pub members: Vec<NodeSelector>,
+    pub backups: Vec<NodeSelector>,
+    pub address_type: AddressType,
+}
+
+/// Names a cluster; with neither field, the only one there is.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ClusterChoice {
+    pub context: Option<String>,
+    pub kubeconfig: Option<PathBuf>,
+    pub place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FixedMember {
+    pub address: HostPort,
+    pub weight: Weight,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Role {
+    Member,
+    Backup,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, strum::Display)]
+#[serde(rename_all = "camelCase")]
+#[strum(serialize_all = "camelCase")]
+pub enum Balance {
+    #[default]
+    LeastConn,
+    RoundRobin,
+    TwoChoices,
+    SourceHash,
+}
+
+/// A `type` among a node's `status.addresses`.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, strum::Display, strum::EnumString,
+)]
+pub enum AddressType {
+    #[default]
+    InternalIP,
+    ExternalIP,
+    Hostname,
+    InternalDNS,
+    ExternalDNS,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+pub enum AddressFamily {
+    IPv4,
+    IPv6,
+}
+
+impl AddressFamily {
+    pub fn of(ip: IpAddr) -> Self {
+        if ip.is_ipv4() { Self::IPv4 } else { Self::IPv6 }
+    }
+}
+
+/// A member's share of traffic, relative to the others'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Weight(u32);
+
+impl Weight {
+    const MAX: u32 = 1_000_000;
+
+    pub fn get(self) -> u32 {
+        self.0
+    }
+}
+
+impl Default for Weight {
+    fn default() -> Self {
+        Self(1)
+    }
+}
+
+impl FromStr for Weight {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().parse() {
+            Ok(weight @ 1..=Self::MAX) => Ok(Self(weight)),
+            _ => Err(format!("`{text}` is not a weight from 1 to {}", Self::MAX)),
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Node selectors, and kubectl's syntax for label selectors.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use kube::core::{Expression, SelectorExt};
+use serde::Deserialize;
+
+const ROLE_PREFIX: &str = "node-role.kubernetes.io/";
+
+/// Matches a node that meets every requirement; with none, every node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeSelector(pub Vec<Requirement>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Requirement {
+    Label(Expression),
+    Field {
+        field: Field,
+        value: String,
+        negate: bool,
+    },
+    /// Has one of these roles or, negated, none of them.
+    Role {
+        roles: Vec<String>,
+        negate: bool,
+    },
+}
+
+/// The fields that Kubernetes itself selects nodes by.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, strum::Display)]
+pub enum Field {
+    #[serde(rename = "metadata.name", alias = ".metadata.name")]
+    #[strum(to_string = "metadata.name")]
+    Name,
+    #[serde(rename = "spec.unschedulable", alias = ".spec.unschedulable")]
+    #[strum(to_string = "spec.unschedulable")]
+    Unschedulable,
+}
+
+impl NodeSelector {
+    /// The first requirement that a node fails.
+    pub fn unmet(
+        &self,
+        name: &str,
+        unschedulable: bool,
+        labels: &BTreeMap<String, String>,
+    ) -> Option<&Requirement> {
+        self.0.iter().find(|requirement| match requirement {
+            Requirement::Label(expression) => !expression.matches(labels),
+            Requirement::Field { field: Field::Name, value, negate } => (value == name) == *negate,
+            Requirement::Field { field: Field::Unschedulable, value, negate } => {
+                ((value == "true") == unschedulable) == *negate
+            }
+            Requirement::Role { roles, negate } => {
+                let held = labels.iter().filter(|(_, value)| !value.eq_ignore_ascii_case("false"));
+                let mut held = held.filter_map(|(key, _)| key.strip_prefix(ROLE_PREFIX));
+                held.any(|role| roles.iter().any(|wanted| wanted == role)) == *negate
+            }
+        })
+    }
+}
+
+impl Requirement {
+    /// Checks that Kubernetes could hold such a label; any other would silently match nothing.
+    pub fn label(expression: Expression) -> Result<Self, String> {
+        let (key, values): (_, Vec<_>) = match &expression {
+            Expression::In(key, values) | Expression::NotIn(key, values) => {
+                (key, values.iter().collect())
+            }
+            Expression::Equal(key, value) | Expression::NotEqual(key, value) => (key, vec![value]),
+            Expression::Exists(key) | Expression::DoesNotExist(key) => (key, Vec::new()),
+        };
+        let (prefix, name) = key.split_once('/').unwrap_or(("none", key));
+        let is_domain =
+            is_word(prefix, 253) && !prefix.contains(|c: char| c.is_uppercase() || c == '_');
+        if !is_domain || !is_word(name, 63) {
+            return Err(format!("`{key}` is not a valid label name"));
+        }
+        match values.into_iter().find(|value| !value.is_empty() && !is_word(value, 63)) {
+            Some(value) => Err(format!("`{value}` is not a valid label value")),
+            None => Ok(Self::Label(expression)),
+        }
+    }
+
+    /// Reads kubectl's syntax: `tier=edge,zone in (a,b),!gpu`.
+    pub fn parse_labels(text: &str) -> Result<Vec<Self>, String> {
+        if text.trim().is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut in_set = false;
+        text.split(|c| {
+            in_set = (in_set || c == '(') && c != ')';
+            c == ',' && !in_set
+        })
+        .map(|term| {
+            let expression = parse_term(term.trim())
+                .ok_or_else(|| format!("`{}` is not a label requirement", term.trim()));
+            expression.and_then(Self::label).map_err(|error| {
+                format!("{error}; a selector looks like `tier=edge,zone in (a,b),!gpu`")
+            })
+        })
+        .collect()
+    }
+}
+
+fn parse_term(term: &str) -> Option<Expression> {
+    let word = |text: &str| text.trim().to_owned();
+    if let Some((head, values)) = term.split_once('(') {
+        let values: BTreeSet<_> = values.strip_suffix(')')?.split(',').map(word).collect();
+        let (key, operator) = head.trim().split_once(char::is_whitespace)?;
+        return match operator.trim().to_ascii_lowercase().as_str() {
+            "in" => Some(Expression::In(word(key), values)),
+            "notin" => Some(Expression::NotIn(word(key), values)),
+            _ => None,
+        };
+    }
+    Some(if let Some((key, value)) = term.split_once("!=") {
+        Expression::NotEqual(word(key), word(value))
+    } else if let Some((key, value)) = term.split_once("==").or(term.split_once('=')) {
+        Expression::Equal(word(key), word(value))
+    } else if let Some(key) = term.strip_prefix('!') {
+        Expression::DoesNotExist(word(key))
+    } else {
+        Expression::Exists(word(term))
+    })
+}
+
+fn is_word(text: &str, max_len: usize) -> bool {
+    let alphanumeric = |c: char| c.is_ascii_alphanumeric();
+    text.len() <= max_len
+        && text.starts_with(alphanumeric)
+        && text.ends_with(alphanumeric)
+        && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
+}
+
+impl fmt::Display for Requirement {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Label(expression) => expression.fmt(f),
+            Self::Field { field, value, negate } => {
+                write!(f, "{field}{}{value}", if *negate { "!=" } else { "=" })
+            }
+            Self::Role { roles, negate } => {
+                write!(f, "role {} ({})", if *negate { "notin" } else { "in" }, roles.join(","))
+            }
+        }
+    }
+}
+
+impl fmt::Display for NodeSelector {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let terms: Vec<_> = self.0.iter().map(Requirement::to_string).collect();
+        f.write_str(&if terms.is_empty() { "every node".into() } else { terms.join(", ") })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn matches(selector: &str, labels: &[(&str, &str)]) -> bool {
+        let labels = labels.iter().map(|(key, value)| (key.to_string(), value.to_string()));
+        let selector = NodeSelector(Requirement::parse_labels(selector).unwrap());
+        selector.unmet("node", false, &labels.collect()).is_none()
+    }
+
+    #[test]
+    fn kubectl_syntax_selects_as_kubectl_does() {
+        let edge = [("tier", "edge"), ("zone", "a"), ("example.com/empty", "")];
+        for selector in [
+            "",
+            "tier=edge",
+            "tier == edge",
+            "zone in (a, b),!gpu",
+            "gpu!=1",
+            "gpu notin (1)",
+            "example.com/empty=",
+            "zone",
+        ] {
+            assert!(matches(selector, &edge), "{selector}");
+        }
+        for selector in ["tier=Edge", "zone notin (a,b)", "!zone", "tier=edge,gpu", "tier!=edge"] {
+            assert!(!matches(selector, &edge), "{selector}");
+        }
+    }
+
+    #[test]
+    fn a_malformed_selector_is_refused() {
+        for selector in
+            ["a,", "a in (b", "a in b", "a near (b)", "a=b=c", "=b", "a b", "a: b", "a/b/c"]
+        {
+            assert!(Requirement::parse_labels(selector).is_err(), "{selector}");
+        }
+    }
+}

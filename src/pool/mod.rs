@@ -1,0 +1,56 @@
+//! Backends, and the immutable tables that workers pick them from.
+
+mod backend;
+mod order;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use arc_swap::ArcSwap;
+
+pub use backend::{Backend, BackendId, Claim};
+pub use table::{Entry, Table};
+
+use crate::plan::Address;
+
+/// A pool at one destination: what a route holds on to while tables come and go.
+#[derive(Default)]
+pub struct Balancer {
+    table: ArcSwap<Table>,
+    turn: AtomicUsize,
+}
+
+/// What a pick depends on.
+pub struct Request<'a> {
+    pub client: Option<IpAddr>,
+    /// The port that the route asks for.
+    pub port: Option<u16>,
+    /// Backends that have already failed this client.
+    pub tried: &'a [BackendId],
+}
+
+impl Balancer {
+    pub fn table(&self) -> Arc<Table> {
+        self.table.load_full()
+    }
+
+    pub fn publish(&self, table: Table) {
+        self.table.store(Arc::new(table));
+    }
+
+    pub fn pick(&self, request: &Request) -> Option<(Claim, Address)> {
+        let table = self.table.load();
+        table
+            .pick(request, || self.turn.fetch_add(1, Relaxed))
+            .map(|entry| entry.claim(request.port))
+    }
+
+    /// The backend whose turn it is, for balancing datagrams one by one. Writes nothing shared.
+    pub fn in_turn<T>(&self, turn: usize, use_it: impl FnOnce(&Entry) -> T) -> Option<T> {
+        self.table.load().in_turn(turn).map(use_it)
+    }
+}

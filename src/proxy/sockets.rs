@@ -1,0 +1,173 @@
+//! Opens sockets: those that listen, and those that reach backends.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+
+use crate::plan::{Address, Bind, Place, Plan, Problem, Protocol};
+use crate::sys;
+
+/// The kernel cuts both down to its own maximum: `net.core.somaxconn` and `net.core.rmem_max`.
+const BACKLOG: i32 = 65_535;
+const UDP_BUFFER_BYTES: usize = 4 << 20;
+/// A longer range has one socket a port, spread over the workers, and not one for each worker.
+const MAX_PORTS_ON_EVERY_WORKER: usize = 16;
+
+/// Reaps a dead peer after two minutes, and keeps NAT entries on the way alive.
+pub const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(10))
+    .with_retries(6);
+
+/// Listening sockets, by the single port or path that they are bound to.
+#[derive(Default)]
+pub struct Sockets(HashMap<(Protocol, Bind), Vec<Arc<Socket>>>);
+
+impl Sockets {
+    pub fn at(&self, protocol: Protocol, bind: Bind) -> &[Arc<Socket>] {
+        self.0.get(&(protocol, bind)).map_or(&[], Vec::as_slice)
+    }
+
+    /// The sockets that `plan` needs: those already held, and new ones. Changes nothing that runs.
+    pub fn for_plan(&self, plan: &Plan, threads: usize) -> Result<Self, Problem> {
+        let proxied = plan.listeners.iter().map(|listener| {
+            let few = listener
+                .bind
+                .ports()
+                .is_some_and(|ports| ports.count() <= MAX_PORTS_ON_EVERY_WORKER);
+            (listener.protocol, &listener.bind, &listener.place, if few { threads } else { 1 })
+        });
+        let admin = plan.admin.iter().map(|admin| (Protocol::Tcp, &admin.bind, &admin.place, 1));
+        let mut next = HashMap::new();
+        for (protocol, binds, place, size) in proxied.chain(admin) {
+            for bind in binds.split() {
+                let group = self.group(protocol, &bind, size);
+                let group = group.map_err(|error| refusal(protocol, &bind, place, &error))?;
+                next.insert((protocol, bind), group);
+            }
+        }
+        Ok(Self(next))
+    }
+
+    fn group(&self, protocol: Protocol, bind: &Bind, size: usize) -> io::Result<Vec<Arc<Socket>>> {
+        let mut group = self.at(protocol, bind.clone()).to_vec();
+        // Another UDP socket in a group would steer clients away from their sessions.
+        let settled = protocol == Protocol::Udp && !group.is_empty();
+        let ours = |(held, other): &(Protocol, Bind)| *held == protocol && other.overlaps(bind);
+        while !settled && group.len() < size {
+            group.push(Arc::new(match listen(protocol, bind, !group.is_empty()) {
+                // The listener is moving, as from all of the host's addresses to one of them.
+                Err(error) if error.kind() == ErrorKind::AddrInUse && self.0.keys().any(ours) => {
+                    listen(protocol, bind, true)?
+                }
+                socket => socket?,
+            }));
+        }
+        Ok(group)
+    }
+}
+
+fn listen(protocol: Protocol, bind: &Bind, join: bool) -> io::Result<Socket> {
+    let (ip, port) = match bind {
+        Bind::Inet { ip, ports } => (*ip, ports.first()),
+        Bind::Unix(path) => return listen_unix(path),
+    };
+    let open = |ip: IpAddr| {
+        Ok::<_, io::Error>((ip, new_socket(Domain::for_address((ip, port).into()), protocol)?))
+    };
+    let (bound, socket) = match ip {
+        Some(ip) => open(ip)?,
+        None => {
+            open(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| open(Ipv4Addr::UNSPECIFIED.into()))?
+        }
+    };
+    if bound.is_ipv6() {
+        socket.set_only_v6(ip.is_some())?;
+    }
+    // A group's first socket binds without SO_REUSEPORT, so that it fails if anyone has the port
+    // instead of sharing it in silence. It lets the rest of the group join afterwards.
+    socket.set_reuse_port(join)?;
+    match protocol {
+        Protocol::Tcp => {
+            socket.set_reuse_address(true)?;
+            // Accepted sockets inherit these.
+            socket.set_tcp_nodelay(true)?;
+            socket.set_tcp_keepalive(&KEEPALIVE)?;
+            socket.bind(&SocketAddr::new(bound, port).into())?;
+            socket.listen(BACKLOG)?;
+        }
+        Protocol::Udp => {
+            socket.set_recv_buffer_size(UDP_BUFFER_BYTES)?;
+            socket.set_send_buffer_size(UDP_BUFFER_BYTES)?;
+            if bind.is_wildcard() {
+                sys::socket::report_local_address(&socket, bound.is_ipv6())?;
+            }
+            socket.bind(&SocketAddr::new(bound, port).into())?;
+        }
+    }
+    socket.set_reuse_port(true)?;
+    Ok(socket)
+}
+
+fn listen_unix(path: &Path) -> io::Result<Socket> {
+    let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
+    let unanswered = |error: io::Error| error.kind() == ErrorKind::ConnectionRefused;
+    if is_socket && connect(Protocol::Tcp, &Address::Unix(path.into())).is_err_and(unanswered) {
+        std::fs::remove_file(path)?;
+    }
+    let socket = new_socket(Domain::UNIX, Protocol::Tcp)?;
+    socket.bind(&SockAddr::unix(path)?)?;
+    socket.listen(BACKLOG)?;
+    Ok(socket)
+}
+
+/// Starts connecting; a stream becomes writable when it has.
+pub(super) fn connect(protocol: Protocol, address: &Address) -> io::Result<Socket> {
+    let address = match address {
+        Address::Inet(address) => SockAddr::from(*address),
+        Address::Unix(path) => SockAddr::unix(path)?,
+    };
+    let socket = new_socket(address.domain(), protocol)?;
+    match socket.connect(&address) {
+        Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+fn new_socket(domain: Domain, protocol: Protocol) -> io::Result<Socket> {
+    let kind = match protocol {
+        Protocol::Tcp => Type::STREAM,
+        Protocol::Udp => Type::DGRAM,
+    };
+    Socket::new(domain, kind.nonblocking(), None)
+}
+
+fn refusal(protocol: Protocol, bind: &Bind, place: &Place, error: &io::Error) -> Problem {
+    let hint = match (Errno::from_io_error(error), bind.ports()) {
+        (Some(Errno::ACCESS), Some(_)) => {
+            "a port below 1024 needs root or CAP_NET_BIND_SERVICE: run `sudo setcap \
+             cap_net_bind_service=+ep` on the doorman binary, or use a higher port"
+                .into()
+        }
+        (Some(Errno::ADDRINUSE), Some(port)) => {
+            format!(
+                "another program or another Doorman has it; `sudo ss -lntup sport = :{port}` says which"
+            )
+        }
+        (Some(Errno::ADDRNOTAVAIL), _) => {
+            "this host has no such address; `ip address` lists those it has".into()
+        }
+        (Some(Errno::MFILE), _) => {
+            "raise the descriptor limit (`ulimit -n`, or LimitNOFILE= under systemd)".into()
+        }
+        _ => "check that the address is free and that Doorman's user may bind it".to_owned(),
+    };
+    Problem::new(format!("cannot listen on {protocol}/{bind}: {error}")).at(place).hint(hint)
+}

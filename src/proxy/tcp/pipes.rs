@@ -1,0 +1,61 @@
+//! The pipes that a worker splices through.
+//!
+//! One pipe serves every connection in turn. A connection keeps it only while its peer is full,
+//! and a pipe comes back only when empty, so no byte can reach the wrong connection.
+
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
+
+/// The default of `fs.pipe-max-size`.
+pub const PIPE_BYTES: usize = 1 << 20;
+/// An unprivileged user gets 64 MiB of pipes in all. Past this many, connections copy.
+const MAX_PIPES: usize = 32;
+const MAX_SPARE: usize = 4;
+
+pub struct Pipe {
+    pub read: OwnedFd,
+    pub write: OwnedFd,
+    _counted: Rc<()>,
+}
+
+#[derive(Default)]
+pub struct Pipes {
+    spare: Vec<Pipe>,
+    count: Rc<()>,
+    /// The kernel refused one, and is not asked again until the next tick.
+    refused: bool,
+}
+
+impl Pipes {
+    pub fn take(&mut self) -> Option<Pipe> {
+        if self.spare.is_empty() && !self.refused && Rc::strong_count(&self.count) <= MAX_PIPES {
+            let pipe = self.create();
+            self.refused = pipe.is_none();
+            return pipe;
+        }
+        self.spare.pop()
+    }
+
+    pub fn give_back_empty(&mut self, pipe: Pipe) {
+        if self.spare.len() < MAX_SPARE {
+            self.spare.push(pipe);
+        }
+    }
+
+    /// Lets go of one spare pipe, so that a quiet worker ends up with none.
+    pub fn tick(&mut self) {
+        self.spare.pop();
+        self.refused = false;
+    }
+
+    fn create(&self) -> Option<Pipe> {
+        let (read, write) = pipe_with(PipeFlags::NONBLOCK | PipeFlags::CLOEXEC).ok()?;
+        // A user over the limit gets pipes of two pages, and copying is faster than those.
+        [PIPE_BYTES, PIPE_BYTES / 16]
+            .into_iter()
+            .find(|&size| fcntl_setpipe_size(&write, size).is_ok())?;
+        Some(Pipe { read, write, _counted: self.count.clone() })
+    }
+}

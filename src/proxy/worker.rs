@@ -1,0 +1,207 @@
+//! A worker: one thread, one epoll set, and the connections and sessions that it accepted.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
+use rustix::net::{SocketFlags, acceptfrom_with};
+use slab::Slab;
+use socket2::Socket;
+
+use super::limits::Budget;
+use super::listener::{Listener, Local};
+use super::poller::{Kind, Poller, Timer, Token};
+use super::{tcp, udp};
+use crate::plan::{Address, Protocol};
+
+const EVENTS_PER_TURN: usize = 256;
+const TICK: Duration = Duration::from_secs(1);
+/// Clients wait in the kernel's backlog for this long when there is no descriptor to accept them.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub enum Command {
+    /// Listen at exactly these posts.
+    Serve(Vec<Post>),
+}
+
+/// One listening socket, as given to one worker.
+pub struct Post {
+    pub socket: Arc<Socket>,
+    /// The place of the socket's port in the listener's range.
+    pub offset: u16,
+    pub listener: Arc<Listener>,
+}
+
+/// A post that a worker has taken up.
+pub struct Manned {
+    pub socket: Arc<Socket>,
+    pub offset: u16,
+    pub listener: Rc<Local>,
+    pause: Timer,
+}
+
+/// The control plane's end of a worker.
+pub struct Remote {
+    commands: mpsc::Sender<Command>,
+    bell: Arc<OwnedFd>,
+}
+
+impl Remote {
+    pub fn send(&self, command: Command) {
+        // A worker lives as long as the process does.
+        let _ = self.commands.send(command);
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+}
+
+pub fn spawn(index: usize, budget: Arc<Budget>) -> io::Result<Remote> {
+    let (sender, commands) = mpsc::channel();
+    let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+    let remote = Remote { commands: sender, bell: bell.clone() };
+    let poller = Poller::new()?;
+    poller.watch(&bell, Token::new(Kind::Commands, 0, 0))?;
+    std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+        let (posts, tcp, udp) = (Slab::new(), tcp::Connections::new(), udp::Sessions::new());
+        Worker { index, budget, commands, bell, poller, posts, tcp, udp }.run()
+    })?;
+    Ok(remote)
+}
+
+struct Worker {
+    index: usize,
+    budget: Arc<Budget>,
+    commands: mpsc::Receiver<Command>,
+    bell: Arc<OwnedFd>,
+    poller: Poller,
+    posts: Slab<Manned>,
+    tcp: tcp::Connections,
+    udp: udp::Sessions,
+}
+
+impl Worker {
+    fn run(mut self) -> ! {
+        let mut events = Vec::with_capacity(EVENTS_PER_TURN);
+        let mut next_tick = Instant::now() + TICK;
+        loop {
+            let latest = if self.tcp.has_unfinished_turns() { self.poller.now } else { next_tick };
+            self.poller.wait(&mut events, latest);
+            let mut commanded = false;
+            for event in &events {
+                let token = Token::of(event);
+                match token.kind() {
+                    Kind::Commands => commanded = true,
+                    Kind::Post => self.attend(token.index()),
+                    Kind::Client | Kind::Backend => {
+                        self.tcp.on_event(&mut self.poller, token, event.flags)
+                    }
+                    Kind::Session => self.udp.on_replies(&mut self.poller, &self.posts, token),
+                }
+            }
+            self.udp.flush_replies(&self.posts);
+            self.tcp.finish_turns(&mut self.poller);
+            while let Some(token) = self.poller.pop_due_timer() {
+                match token.kind() {
+                    Kind::Commands | Kind::Post => self.watch_post(token.index()),
+                    Kind::Client | Kind::Backend => self.tcp.on_timer(&mut self.poller, token),
+                    Kind::Session => self.udp.on_timer(&mut self.poller, token),
+                }
+            }
+            if self.poller.now >= next_tick {
+                next_tick = self.poller.now + TICK;
+                self.tcp.tick();
+            }
+            // Last, so that no event of this turn refers to a post that has gone.
+            if commanded {
+                self.obey();
+            }
+        }
+    }
+
+    fn obey(&mut self) {
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        while let Ok(command) = self.commands.try_recv() {
+            match command {
+                Command::Serve(posts) => self.serve(posts),
+            }
+        }
+    }
+
+    fn serve(&mut self, posts: Vec<Post>) {
+        let held = self.posts.iter().map(|(index, post)| (post.socket.as_raw_fd(), index));
+        let mut stale: HashMap<_, _> = held.collect();
+        for Post { socket, offset, listener } in posts {
+            let tally = listener.stats.tallies[self.index].clone();
+            let listener = Rc::new(Local { listener, tally, budget: self.budget.clone() });
+            match stale.remove(&socket.as_raw_fd()) {
+                Some(index) => {
+                    (self.posts[index].offset, self.posts[index].listener) = (offset, listener)
+                }
+                None => {
+                    let index = self.posts.insert(Manned {
+                        socket,
+                        offset,
+                        listener,
+                        pause: Timer::default(),
+                    });
+                    self.watch_post(index);
+                }
+            }
+        }
+        for index in stale.into_values() {
+            match self.posts[index].listener.plan.protocol {
+                // Clients in the backlog are connected as far as they know.
+                Protocol::Tcp => (0..u16::MAX).take_while(|_| self.accept(index)).for_each(drop),
+                Protocol::Udp => self.udp.close_post(&mut self.poller, index),
+            }
+            let mut post = self.posts.remove(index);
+            self.poller.set_timer(&mut post.pause, Token::new(Kind::Post, index, 0), None);
+            self.poller.unwatch(&post.socket);
+        }
+    }
+
+    fn watch_post(&mut self, index: usize) {
+        if self.poller.watch(&self.posts[index].socket, Token::new(Kind::Post, index, 0)).is_err() {
+            self.pause_post(index);
+        }
+    }
+
+    fn pause_post(&mut self, index: usize) {
+        let (post, until) = (&mut self.posts[index], self.poller.now + ACCEPT_PAUSE);
+        self.poller.unwatch(&post.socket);
+        self.poller.set_timer(&mut post.pause, Token::new(Kind::Post, index, 0), Some(until));
+    }
+
+    fn attend(&mut self, index: usize) {
+        match self.posts[index].listener.plan.protocol {
+            // One a turn: an accept that finds nobody costs as much as one that does.
+            Protocol::Tcp => drop(self.accept(index)),
+            Protocol::Udp => self.udp.on_requests(&mut self.poller, &self.posts, index),
+        }
+    }
+
+    /// Says whether there may be more to accept.
+    fn accept(&mut self, index: usize) -> bool {
+        let post = &self.posts[index];
+        match acceptfrom_with(&post.socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
+            Ok((socket, peer)) => {
+                let peer = peer.and_then(|peer| std::net::SocketAddr::try_from(peer).ok());
+                let client = peer
+                    .map_or_else(|| Address::Unix(std::path::Path::new("").into()), Address::from);
+                self.tcp.open(&mut self.poller, post, socket.into(), client);
+                true
+            }
+            Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
+                tracing::warn!("{} cannot accept: {error}", post.listener.stats.name);
+                metrics::counter!("doorman_accept_errors_total").increment(1);
+                self.pause_post(index);
+                false
+            }
+            Err(error) => error == Errno::CONNABORTED,
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Socket options and queries that socket2 and rustix lack.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use libc::c_int;
+use socket2::Socket;
+
+use super::checked;
+
+/// Makes each datagram tell which local address it was sent to.
+pub fn report_local_address(socket: &Socket, ipv6: bool) -> io::Result<()> {
+    // A dual-stack socket needs both: only the IPv4 form knows what answers for a broadcast.
+    turn_on(socket, libc::IPPROTO_IP, libc::IP_PKTINFO)?;
+    if ipv6 {
+        turn_on(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO)?;
+    }
+    Ok(())
+}
+
+fn turn_on(socket: &Socket, level: c_int, option: c_int) -> io::Result<()> {
+    let on: c_int = 1;
+    let size = size_of_val(&on) as libc::socklen_t;
+    // SAFETY: the kernel reads `size` bytes from `on`, which outlives the call.
+    let returned = unsafe {
+        libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const on).cast(), size)
+    };
+    checked(returned).map(drop)
+}
+
+/// The bytes written to a stream that its peer has yet to acknowledge.
+pub fn unacknowledged(socket: &Socket) -> io::Result<usize> {
+    query(socket, libc::TIOCOUTQ as _).map(|bytes| bytes as usize)
+}
+
+/// Whether the next byte of a stream is its urgent byte.
+pub fn at_urgent_mark(socket: &Socket) -> io::Result<bool> {
+    const SIOCATMARK: u32 = 0x8905;
+    query(socket, SIOCATMARK).map(|answer| answer != 0)
+}
+
+fn query(socket: &Socket, request: u32) -> io::Result<c_int> {
+    let mut answer: c_int = 0;
+    // SAFETY: both requests made in this file write one int, and `answer` outlives the call.
+    checked(unsafe { libc::ioctl(socket.as_raw_fd(), request as _, &raw mut answer) })?;
+    Ok(answer)
+}

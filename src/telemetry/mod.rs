@@ -1,0 +1,9 @@
+//! Logs, and the parts that metrics are made of.
+
+mod exposition;
+mod instruments;
+pub mod log;
+mod queue;
+
+pub use exposition::{Exposition, Kind};
+pub use instruments::{Counter, Histogram};
