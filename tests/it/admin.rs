@@ -33,19 +33,13 @@ fn an_open_connection_and_its_bytes_are_counted() {
     doorman.wait_for_metric("doorman_bytes_total", &[TCP, "from=client"], 1000);
     doorman.wait_for_metric("doorman_bytes_total", &[TCP, "from=backend"], 3_000_000);
     assert_eq!(doorman.metric("doorman_connections_active", &[TCP]), 1);
-    assert_eq!(
-        doorman.metric("doorman_backend_connections_active", &labels),
-        1
-    );
+    assert_eq!(doorman.metric("doorman_backend_connections_active", &labels), 1);
 
     drop((client, server));
     doorman.wait_for_metric("doorman_connections_active", &[TCP], 0);
     doorman.wait_for_metric("doorman_backend_connections_active", &labels, 0);
     assert_eq!(doorman.metric("doorman_connections_total", &[TCP]), 1);
-    assert_eq!(
-        doorman.metric("doorman_backend_connections_total", &labels),
-        1
-    );
+    assert_eq!(doorman.metric("doorman_backend_connections_total", &labels), 1);
     assert_eq!(doorman.metric("doorman_bytes_total", &[TCP]), 3_001_000);
 }
 
@@ -86,11 +80,7 @@ fn datagrams_and_sessions_are_counted() {
     doorman.wait_for_metric("doorman_sessions_active", &[UDP], 2);
     doorman.wait_for_metric("doorman_datagrams_total", &[UDP, "from=client"], 6);
     doorman.wait_for_metric("doorman_datagrams_total", &[UDP, "from=backend"], 6);
-    doorman.wait_for_metric(
-        "doorman_bytes_total",
-        &[UDP, "from=client"],
-        6 * "who?".len(),
-    );
+    doorman.wait_for_metric("doorman_bytes_total", &[UDP, "from=client"], 6 * "who?".len());
     doorman.wait_for_metric("doorman_bytes_total", &[UDP, "from=backend"], 6 * "a".len());
 }
 
@@ -101,23 +91,14 @@ fn histograms_hold_every_connection_and_all_series_are_well_formed() {
     let doorman = Doorman::start(&config());
     tcp::tally(FRONT, 20);
 
-    for name in [
-        "doorman_connect_duration_seconds",
-        "doorman_connection_duration_seconds",
-    ] {
+    for name in ["doorman_connect_duration_seconds", "doorman_connection_duration_seconds"] {
         doorman.wait_for_metric(&format!("{name}_count"), &[TCP], 20);
         let metrics = doorman.metrics();
         let values = |suffix: &str, labels: &[&str]| -> Vec<f64> {
-            metrics
-                .select(&format!("{name}{suffix}"), labels)
-                .map(|sample| sample.value)
-                .collect()
+            metrics.select(&format!("{name}{suffix}"), labels).map(|sample| sample.value).collect()
         };
         let buckets = values("_bucket", &[TCP]);
-        assert!(
-            buckets.len() > 2 && buckets.is_sorted(),
-            "{name}: {buckets:?}"
-        );
+        assert!(buckets.len() > 2 && buckets.is_sorted(), "{name}: {buckets:?}");
         assert_eq!(values("_bucket", &[TCP, "le=+Inf"]), [20.0]);
         assert!(values("_sum", &[TCP])[0] > 0.0);
     }
@@ -125,10 +106,7 @@ fn histograms_hold_every_connection_and_all_series_are_well_formed() {
     let mut seen = BTreeSet::new();
     for sample in &doorman.metrics().0 {
         assert!(sample.name.starts_with("doorman_"), "{sample:?}");
-        assert!(
-            seen.insert((&sample.name, &sample.labels)),
-            "twice: {sample:?}"
-        );
+        assert!(seen.insert((&sample.name, &sample.labels)), "twice: {sample:?}");
     }
 }
 
@@ -140,10 +118,7 @@ fn a_pool_of_fixed_addresses_is_ready_at_once() {
     assert_eq!(doorman.admin_status("/healthz"), 200);
     assert_eq!(doorman.admin_status("/readyz"), 200);
     assert_eq!(doorman.admin_status("/no-such-page"), 404);
-    assert!(
-        tcp::try_connect("127.0.0.2:9190").is_err(),
-        "the admin server is on every address"
-    );
+    assert!(tcp::try_connect("127.0.0.2:9190").is_err(), "the admin server is on every address");
 }
 
 #[test]
@@ -156,10 +131,7 @@ fn the_admin_address_comes_from_the_flag_before_the_config() {
     assert!(tcp::try_connect("127.0.0.1:9190").is_err());
     drop(doorman);
 
-    let _doorman = Setup::new()
-        .config(&config)
-        .flag("--admin", "127.0.0.1:7002")
-        .start();
+    let _doorman = Setup::new().config(&config).flag("--admin", "127.0.0.1:7002").start();
     assert_eq!(http::get("127.0.0.1:7002", "/healthz").status, 200);
     assert!(tcp::try_connect("127.0.0.1:7001").is_err());
 }
@@ -167,19 +139,12 @@ fn the_admin_address_comes_from_the_flag_before_the_config() {
 #[test]
 fn health_and_metrics_ports_are_added_to_the_admin_address() {
     isolate();
-    let config = format!(
-        "health: {{port: 7001}}\nmetrics: {{port: 7002}}\n{}",
-        config()
-    );
+    let config = format!("health: {{port: 7001}}\nmetrics: {{port: 7002}}\n{}", config());
     let doorman = Doorman::start(&config);
 
     assert_eq!(http::get("127.0.0.1:7001", "/healthz").status, 200);
     assert_eq!(http::get("127.0.0.1:7001", "/readyz").status, 200);
-    assert!(
-        http::get("127.0.0.1:7002", "/metrics")
-            .body
-            .contains("doorman_pool_members")
-    );
+    assert!(http::get("127.0.0.1:7002", "/metrics").body.contains("doorman_pool_members"));
     assert_eq!(doorman.admin_status("/healthz"), 200);
 }
 

@@ -15,12 +15,7 @@ fn backends(count: usize) -> Vec<TcpBackend> {
 
 fn config(method: &str, weights: &[u32]) -> String {
     let member = |(weight, n)| format!("{{address: 127.0.1.{n}, weight: {weight}}}");
-    let members = weights
-        .iter()
-        .zip(1..)
-        .map(member)
-        .collect::<Vec<_>>()
-        .join(", ");
+    let members = weights.iter().zip(1..).map(member).collect::<Vec<_>>().join(", ");
     pool(&format!(
         "
         balance: {method}
@@ -43,10 +38,7 @@ fn hold(count: usize) -> Vec<(String, TcpStream)> {
 #[track_caller]
 fn assert_share(held: &[(String, TcpStream)], backend: &str, expected: RangeInclusive<usize>) {
     let share = held.iter().filter(|(name, _)| name == backend).count();
-    assert!(
-        expected.contains(&share),
-        "backend {backend} has {share}, not {expected:?}"
-    );
+    assert!(expected.contains(&share), "backend {backend} has {share}, not {expected:?}");
 }
 
 /// The backend of each of 400 client addresses.
@@ -140,10 +132,7 @@ fn source_hash_places_addresses_by_weight_and_alike_in_every_process() {
 
     let first = placement();
     let light = first.iter().filter(|name| *name == "1").count();
-    assert!(
-        (65..=135).contains(&light),
-        "a quarter of the weight got {light} of 400"
-    );
+    assert!((65..=135).contains(&light), "a quarter of the weight got {light} of 400");
     assert_eq!(placement(), first);
 
     drop(doorman);
@@ -162,15 +151,8 @@ fn source_hash_moves_few_others_when_a_backend_leaves() {
     let _doorman = Doorman::start(&config("sourceHash", &[1; 4]));
     let after = placement();
 
-    let moved = before
-        .iter()
-        .zip(&after)
-        .filter(|(old, new)| *old != "5" && old != new)
-        .count();
-    assert!(
-        moved <= 20,
-        "{moved} clients of the remaining backends moved"
-    );
+    let moved = before.iter().zip(&after).filter(|(old, new)| *old != "5" && old != new).count();
+    assert!(moved <= 20, "{moved} clients of the remaining backends moved");
 }
 
 #[test]

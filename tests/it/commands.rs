@@ -19,13 +19,8 @@ fn the_demo_prints_a_curl_line_that_reaches_several_backends() {
     let demo = setup.spawn(&["demo"]);
 
     let line = demo.wait_for_line("curl http://127.0.0.1:");
-    let url = line
-        .split_whitespace()
-        .find(|word| word.starts_with("http://"))
-        .unwrap();
-    let pages: BTreeSet<_> = (0..12)
-        .map(|_| run("curl", &["--fail", "--silent", url]))
-        .collect();
+    let url = line.split_whitespace().find(|word| word.starts_with("http://")).unwrap();
+    let pages: BTreeSet<_> = (0..12).map(|_| run("curl", &["--fail", "--silent", url])).collect();
 
     assert!(pages.len() > 1, "{pages:?}");
 }
@@ -71,28 +66,21 @@ fn check_shows_the_default_pools_without_contacting_the_cluster() {
     let api_server = TcpListener::bind("127.0.0.1:16443").unwrap();
     api_server.set_nonblocking(true).unwrap();
     let setup = Setup::new();
-    setup
-        .home
-        .write(".kube/config", Kubeconfig::new("127.0.0.1:16443").text());
+    setup.home.write(".kube/config", Kubeconfig::new("127.0.0.1:16443").text());
 
     let plan = setup.run(&["check"]).success();
 
     for expected in ["control-plane", ":6443", "worker", ":80", ":443"] {
         assert!(plan.contains(expected), "no {expected} in:\n{plan}");
     }
-    assert!(
-        api_server.accept().is_err(),
-        "check connected to the API server"
-    );
+    assert!(api_server.accept().is_err(), "check connected to the API server");
 }
 
 #[test]
 fn check_live_fails_when_the_cluster_cannot_be_reached() {
     isolate();
     let setup = Setup::new();
-    setup
-        .home
-        .write(".kube/config", Kubeconfig::new("127.0.0.1:16443").text());
+    setup.home.write(".kube/config", Kubeconfig::new("127.0.0.1:16443").text());
 
     setup.run(&["check", "--live"]).fails_with(&[]);
 }
@@ -100,13 +88,8 @@ fn check_live_fails_when_the_cluster_cannot_be_reached() {
 #[test]
 fn having_no_kubeconfig_is_an_error_that_says_how_to_give_one() {
     isolate();
-    Setup::new()
-        .run(&[])
-        .fails_with(&["hint: ", "--kubeconfig"]);
-    Setup::new()
-        .flag("--kubeconfig", "absent.conf")
-        .run(&[])
-        .fails_with(&["absent.conf"]);
+    Setup::new().run(&[]).fails_with(&["hint: ", "--kubeconfig"]);
+    Setup::new().flag("--kubeconfig", "absent.conf").run(&[]).fails_with(&["absent.conf"]);
 }
 
 #[test]
@@ -116,10 +99,8 @@ fn flags_can_come_from_the_environment() {
     let setup = Setup::new();
     let path = setup.home.write("elsewhere.yaml", pool(FIXED));
 
-    let _doorman = setup
-        .env("DOORMAN_CONFIG", &path)
-        .env("DOORMAN_ADMIN", "127.0.0.1:7001")
-        .start();
+    let _doorman =
+        setup.env("DOORMAN_CONFIG", &path).env("DOORMAN_ADMIN", "127.0.0.1:7001").start();
 
     assert_eq!(tcp::who("127.0.0.1:8000"), "a");
     assert!(tcp::try_connect("127.0.0.1:7001").is_ok());

@@ -9,16 +9,12 @@ fn with_contexts(names: &[&str]) -> Setup {
     let context = |name: &&str| Kubeconfig::new("127.0.0.1:16443").context(name);
     let contexts: Vec<_> = names.iter().map(context).collect();
     let setup = Setup::new();
-    let path = setup
-        .home
-        .write("kubeconfig", Kubeconfig::merged(&contexts));
+    let path = setup.home.write("kubeconfig", Kubeconfig::merged(&contexts));
     setup.env("KUBECONFIG", &path)
 }
 
 fn check(config: impl AsRef<[u8]>) -> Outcome {
-    with_contexts(&["prod"])
-        .config_bytes(config)
-        .run(&["check"])
+    with_contexts(&["prod"]).config_bytes(config).run(&["check"])
 }
 
 /// Asserts that both `check` and `run` refuse `config` with `phrases` and a hint, and that they
@@ -28,11 +24,7 @@ fn assert_refused(config: &str, phrases: &[&str]) {
     let setup = with_contexts(&["prod"]).config(config);
     let path = setup.home.path("doorman.yaml");
     let text = fs::read_to_string(&path).unwrap();
-    let (line, number) = text
-        .lines()
-        .zip(1..)
-        .find(|(line, _)| line.ends_with("# here"))
-        .unwrap();
+    let (line, number) = text.lines().zip(1..).find(|(line, _)| line.ends_with("# here")).unwrap();
 
     for subcommand in ["check", "run"] {
         let outcome = setup.run(&[subcommand]);
@@ -40,11 +32,7 @@ fn assert_refused(config: &str, phrases: &[&str]) {
         // The quoted line would contain most phrases by itself.
         let explanation = outcome.stderr.replace(line.trim(), "");
         for phrase in phrases {
-            assert!(
-                explanation.contains(phrase),
-                "no {phrase:?} in:\n{}",
-                outcome.stderr
-            );
+            assert!(explanation.contains(phrase), "no {phrase:?} in:\n{}", outcome.stderr);
         }
     }
 }
@@ -69,10 +57,7 @@ fn every_example_passes_check() {
 #[test]
 fn an_unknown_key_suggests_the_nearest_one() {
     isolate();
-    assert_refused(
-        &pool("addresses: [10.0.0.1]\ntcpPort: [80] # here"),
-        &["tcpPorts"],
-    );
+    assert_refused(&pool("addresses: [10.0.0.1]\ntcpPort: [80] # here"), &["tcpPorts"]);
     assert_refused("nodePool: [] # here", &["nodePools"]);
 }
 
@@ -109,24 +94,14 @@ fn a_key_given_twice_is_refused() {
 #[test]
 fn a_pool_needs_a_port_and_a_source_of_members() {
     isolate();
-    assert_refused(
-        "nodePools:\n- {name: web, addresses: [10.0.0.1]} # here",
-        &["tcpPorts"],
-    );
-    assert_refused(
-        "nodePools:\n- {name: web, tcpPorts: [80]} # here",
-        &["nodeSelectors"],
-    );
+    assert_refused("nodePools:\n- {name: web, addresses: [10.0.0.1]} # here", &["tcpPorts"]);
+    assert_refused("nodePools:\n- {name: web, tcpPorts: [80]} # here", &["nodeSelectors"]);
 }
 
 #[test]
 fn clashing_ports_are_refused() {
     isolate();
-    for (first, second) in [
-        ("443", "443"),
-        ("{src: 400-500}", "443"),
-        ("443", "{src: 440-450}"),
-    ] {
+    for (first, second) in [("443", "443"), ("{src: 400-500}", "443"), ("443", "{src: 440-450}")] {
         let config = format!(
             "
             nodePools:
@@ -141,10 +116,7 @@ fn clashing_ports_are_refused() {
 #[test]
 fn a_port_that_clashes_with_the_admin_address_is_refused() {
     isolate();
-    assert_refused(
-        &pool("addresses: [10.0.0.1]\ntcpPorts: [9190] # here"),
-        &["admin"],
-    );
+    assert_refused(&pool("addresses: [10.0.0.1]\ntcpPorts: [9190] # here"), &["admin"]);
 }
 
 #[test]
@@ -169,12 +141,7 @@ fn a_bad_selector_is_refused() {
         "labels: {matchExpressions: [{key: zone, operator: In}]}",
         "fields: {key: spec.nonsense, value: x}",
     ] {
-        assert_refused(
-            &pool(&format!(
-                "tcpPorts: [80]\nnodeSelectors:\n- {selector} # here"
-            )),
-            &[],
-        );
+        assert_refused(&pool(&format!("tcpPorts: [80]\nnodeSelectors:\n- {selector} # here")), &[]);
     }
 }
 
@@ -183,23 +150,14 @@ fn a_missing_context_is_refused_with_those_that_exist() {
     isolate();
     let keys = "tcpPorts: [80]\nnodeSelectors: [{}]\ncluster: {context: staging} # here";
     assert_refused(&pool(keys), &["staging", "prod"]);
-    assert_refused(
-        "kubernetes:\n  contexts: [staging] # here",
-        &["staging", "prod"],
-    );
-    with_contexts(&["prod"])
-        .flag("--context", "staging")
-        .run(&["check"])
-        .fails_with(&["staging"]);
+    assert_refused("kubernetes:\n  contexts: [staging] # here", &["staging", "prod"]);
+    with_contexts(&["prod"]).flag("--context", "staging").run(&["check"]).fails_with(&["staging"]);
 }
 
 #[test]
 fn a_missing_file_is_named() {
     isolate();
-    Setup::new()
-        .flag("--config", "absent.yaml")
-        .run(&["check"])
-        .fails_with(&["absent.yaml"]);
+    Setup::new().flag("--config", "absent.yaml").run(&["check"]).fails_with(&["absent.yaml"]);
 }
 
 #[test]
@@ -207,10 +165,7 @@ fn a_file_over_16_mib_is_refused() {
     isolate();
     let padding = "# padding\n".repeat((16 << 20) / 10 + 1);
     check(pool("addresses: [10.0.0.1]\ntcpPorts: [80]") + &padding).fails_with(&["16 MiB"]);
-    Setup::new()
-        .flag("--config", "/dev/zero")
-        .run(&["check"])
-        .fails_with(&["16 MiB"]);
+    Setup::new().flag("--config", "/dev/zero").run(&["check"]).fails_with(&["16 MiB"]);
 }
 
 #[test]
@@ -218,23 +173,13 @@ fn an_alias_bomb_is_refused() {
     isolate();
     // Only known keys are used, so that the size is the only thing wrong: a billion values.
     let thousand = |item: &str| vec![item; 1000].join(", ");
-    let expression = format!(
-        "&e {{key: zone, operator: In, values: [{}]}}",
-        thousand("a")
-    );
-    let selector = format!(
-        "&s {{labels: {{matchExpressions: [{expression}, {}]}}}}",
-        thousand("*e")
-    );
-    let config = pool(&format!(
-        "tcpPorts: [80]\nnodeSelectors: [{selector}, {}]",
-        thousand("*s")
-    ));
+    let expression = format!("&e {{key: zone, operator: In, values: [{}]}}", thousand("a"));
+    let selector =
+        format!("&s {{labels: {{matchExpressions: [{expression}, {}]}}}}", thousand("*e"));
+    let config = pool(&format!("tcpPorts: [80]\nnodeSelectors: [{selector}, {}]", thousand("*s")));
 
     // The cap turns a bomb that does go off into a failed test, not a machine out of memory.
-    let setup = with_contexts(&["prod"])
-        .config(&config)
-        .under(&["prlimit", "--data=1000000000"]);
+    let setup = with_contexts(&["prod"]).config(&config).under(&["prlimit", "--data=1000000000"]);
     setup.run(&["check"]).fails_with(&["alias"]);
 }
 
@@ -258,30 +203,13 @@ fn one_config_means_the_same_however_it_is_spelled() {
         ("a document marker", format!("---\n{plain}")),
         ("lower case", plain.to_lowercase()),
         ("upper case", plain.to_uppercase().replace("WEB", "web")),
-        (
-            "quoted numbers",
-            plain
-                .replace(": 80,", ": '80',")
-                .replace(": 2}", ": \"2\"}"),
-        ),
-        (
-            "an alias",
-            plain
-                .replacen(ports, "&p [{dest: 8080, src: 80}]", 1)
-                .replace(ports, "*p"),
-        ),
+        ("quoted numbers", plain.replace(": 80,", ": '80',").replace(": 2}", ": \"2\"}")),
+        ("an alias", plain.replacen(ports, "&p [{dest: 8080, src: 80}]", 1).replace(ports, "*p")),
     ] {
         // Each run has a folder of its own, which the output may name.
         let plan = |text: &str| -> Vec<String> {
-            text.lines()
-                .filter(|line| !line.contains("doorman-test-"))
-                .map(str::to_owned)
-                .collect()
+            text.lines().filter(|line| !line.contains("doorman-test-")).map(str::to_owned).collect()
         };
-        assert_eq!(
-            plan(&check(text).success()),
-            plan(&expected),
-            "with {spelling}"
-        );
+        assert_eq!(plan(&check(text).success()), plan(&expected), "with {spelling}");
     }
 }

@@ -9,9 +9,7 @@ use serde_json::json;
 use crate::harness::{Cluster, Kubeconfig, Node, Scratch, Setup, TcpBackend, isolate, pool, tcp};
 
 fn one_pool() -> Setup {
-    Setup::new().config(&pool(
-        "nodeSelectors: [{}]\ntcpPorts: [{src: 80, dest: 8080}]",
-    ))
+    Setup::new().config(&pool("nodeSelectors: [{}]\ntcpPorts: [{src: 80, dest: 8080}]"))
 }
 
 /// A setup whose kubeconfig is in the usual place, in a folder apart from the working one.
@@ -74,50 +72,32 @@ fn an_exec_plugin_supplies_the_token(cluster: &Cluster) {
         "env": [{ "name": "CREDENTIAL", "value": credential.to_string() }],
         "interactiveMode": "Never",
     });
-    assert_sees(
-        &with_kubeconfig(&cluster.kubeconfig().user(json!({ "exec": plugin }))),
-        "alpha",
-    );
+    assert_sees(&with_kubeconfig(&cluster.kubeconfig().user(json!({ "exec": plugin }))), "alpha");
 }
 
 fn a_spare_context_serves_when_the_first_is_dead(cluster: &Cluster) {
     let dead = cluster.kubeconfig().context("dead").server("127.0.0.1:1");
     let spare = cluster.kubeconfig().context("spare");
-    let setup = one_pool()
-        .flag("--context", "dead")
-        .flag("--context", "spare");
-    setup
-        .home
-        .write(".kube/config", Kubeconfig::merged(&[dead, spare]));
+    let setup = one_pool().flag("--context", "dead").flag("--context", "spare");
+    setup.home.write(".kube/config", Kubeconfig::merged(&[dead, spare]));
 
     setup.start().wait_for_members("web", 1);
 }
 
 fn wrong_credentials_are_reported(cluster: &Cluster) {
-    let setup = with_kubeconfig(
-        &cluster
-            .kubeconfig()
-            .user(json!({ "token": "mistyped-secret" })),
-    );
+    let setup = with_kubeconfig(&cluster.kubeconfig().user(json!({ "token": "mistyped-secret" })));
 
     let outcome = setup.run(&["check", "--live"]);
 
-    outcome.fails_with(&["Unauthorized"]);
-    assert!(
-        !outcome.stderr.contains("mistyped-secret"),
-        "{}",
-        outcome.stderr
-    );
+    outcome.fails_with(&["rejects the credentials"]);
+    assert!(!outcome.stderr.contains("mistyped-secret"), "{}", outcome.stderr);
 }
 
 fn the_shipped_role_reads_nodes_and_nothing_else(cluster: &Cluster) {
     let rights = |account: &str| {
         let user = format!("--as=system:serviceaccount:kube-system:{account}");
         let table = cluster.kubectl(&["auth", "can-i", "--list", &user]);
-        table
-            .lines()
-            .map(|row| row.split_whitespace().collect())
-            .collect::<Vec<String>>()
+        table.lines().map(|row| row.split_whitespace().collect()).collect::<Vec<String>>()
     };
     let (mut granted, everyones) = (rights("doorman"), rights("nobody"));
 
@@ -134,14 +114,7 @@ fn a_pod_uses_its_service_account(cluster: &Cluster) {
     let none = None::<&str>;
     unshare(CloneFlags::CLONE_NEWNS).unwrap();
     mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none).unwrap();
-    mount(
-        Some("tmpfs"),
-        "/var/run",
-        Some("tmpfs"),
-        MsFlags::empty(),
-        none,
-    )
-    .unwrap();
+    mount(Some("tmpfs"), "/var/run", Some("tmpfs"), MsFlags::empty(), none).unwrap();
     let folder = "/var/run/secrets/kubernetes.io/serviceaccount";
     fs::create_dir_all(folder).unwrap();
     fs::write(format!("{folder}/token"), cluster.token()).unwrap();
@@ -154,10 +127,8 @@ fn a_pod_uses_its_service_account(cluster: &Cluster) {
 #[test]
 fn two_clusters_are_kept_apart() {
     isolate();
-    let _backends = [
-        TcpBackend::named("east", "127.0.1.1:8080"),
-        TcpBackend::named("west", "127.0.1.2:8080"),
-    ];
+    let _backends =
+        [TcpBackend::named("east", "127.0.1.1:8080"), TcpBackend::named("west", "127.0.1.2:8080")];
     let (east, west) = (Cluster::start(), Cluster::start_at("127.0.0.1:17443"));
     east.add_nodes([Node::new("east-1", "127.0.1.1")]);
     west.add_nodes([Node::new("west-1", "127.0.1.2")]);
@@ -195,33 +166,20 @@ fn kubeconfigs_that_name_everything_default_do_not_hide_each_other(east: &Cluste
     assert_eq!(tcp::reached("127.0.0.1:80"), ["east"]);
     assert_eq!(tcp::reached("127.0.0.1:81"), ["west"]);
 
-    let undecided = one_pool()
-        .flag("--kubeconfig", &east)
-        .flag("--kubeconfig", &west);
+    let undecided = one_pool().flag("--kubeconfig", &east).flag("--kubeconfig", &west);
     undecided.run(&["check"]).fails_with(&["web", "cluster"]);
 }
 
 fn only_the_current_context_is_used_unless_another_is_named(east: &Cluster, west: &Cluster) {
     let files = Scratch::new();
-    let contexts = [
-        east.kubeconfig().context("east"),
-        west.kubeconfig().context("west"),
-    ];
+    let contexts = [east.kubeconfig().context("east"), west.kubeconfig().context("west")];
     let path = files.write("both.conf", Kubeconfig::merged(&contexts));
 
     assert_sees(&one_pool().env("KUBECONFIG", &path), "east-1");
-    assert_sees(
-        &one_pool()
-            .env("KUBECONFIG", &path)
-            .flag("--context", "west"),
-        "west-1",
-    );
+    assert_sees(&one_pool().env("KUBECONFIG", &path).flag("--context", "west"), "west-1");
     let config =
         pool("cluster: {context: west}\nnodeSelectors: [{}]\ntcpPorts: [{src: 80, dest: 81}]");
-    assert_sees(
-        &Setup::new().config(&config).env("KUBECONFIG", &path),
-        "west-1",
-    );
+    assert_sees(&Setup::new().config(&config).env("KUBECONFIG", &path), "west-1");
 }
 
 fn a_server_that_another_authority_vouches_for_is_not_trusted(east: &Cluster, west: &Cluster) {

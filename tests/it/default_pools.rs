@@ -69,10 +69,7 @@ fn layouts() -> Vec<Layout> {
         },
         Layout {
             name: "Talos",
-            nodes: vec![
-                node("cp", &["control-plane"], "").label(EXCLUDE, ""),
-                node("w", &[], ""),
-            ],
+            nodes: vec![node("cp", &["control-plane"], "").label(EXCLUDE, ""), node("w", &[], "")],
             control_plane: "cp",
             workers: "w",
             worker_backups: "cp",
@@ -115,23 +112,12 @@ fn every_distribution_gets_the_right_default_pools() {
     let cluster = Cluster::start();
     let setup = Setup::new().cluster(&cluster);
 
-    for Layout {
-        name,
-        nodes,
-        control_plane,
-        workers,
-        worker_backups,
-    } in layouts()
-    {
+    for Layout { name, nodes, control_plane, workers, worker_backups } in layouts() {
         cluster.add_nodes(nodes);
 
         let report = setup.check_live();
 
-        assert_eq!(
-            report.members("control-plane").join(" "),
-            control_plane,
-            "{name}"
-        );
+        assert_eq!(report.members("control-plane").join(" "), control_plane, "{name}");
         assert_eq!(report.backups("control-plane").join(" "), "", "{name}");
         assert_eq!(report.members("worker").join(" "), workers, "{name}");
         assert_eq!(report.backups("worker").join(" "), worker_backups, "{name}");

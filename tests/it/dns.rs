@@ -17,12 +17,8 @@ const CONFIG: &str = "
 #[test]
 fn members_follow_a_name_as_its_answers_expire() {
     isolate();
-    let _backends = [
-        ("a", "127.0.1.1:8080"),
-        ("b", "127.0.1.2:8080"),
-        ("c", "127.0.1.3:8080"),
-    ]
-    .map(|(name, at)| (TcpBackend::named(name, at), UdpBackend::named(name, at)));
+    let _backends = [("a", "127.0.1.1:8080"), ("b", "127.0.1.2:8080"), ("c", "127.0.1.3:8080")]
+        .map(|(name, at)| (TcpBackend::named(name, at), UdpBackend::named(name, at)));
     let dns = Dnsmasq::start("127.0.0.1", 5353, "127.0.1.1 app.test\n");
     let doorman = Doorman::start(CONFIG);
     doorman.wait_for_members("web", 1);
@@ -54,9 +50,7 @@ fn a_name_that_does_not_resolve_at_start_joins_when_it_does() {
     let _backend = TcpBackend::named("a", "127.0.1.1:8080");
     let dns = Dnsmasq::start("127.0.0.1", 5353, "127.0.1.9 other.test\n");
     let doorman = Doorman::start(CONFIG);
-    eventually_eq("/readyz after the first answer", 200, || {
-        doorman.admin_status("/readyz")
-    });
+    eventually_eq("/readyz after the first answer", 200, || doorman.admin_status("/readyz"));
     assert_eq!(doorman.metric("doorman_pool_members", &[]), 0);
 
     dns.set_hosts("127.0.1.1 app.test\n");

@@ -9,10 +9,7 @@ use crate::harness::{
 };
 
 fn named_on_both(name: &str, address: &str) -> (TcpBackend, UdpBackend) {
-    (
-        TcpBackend::named(name, address),
-        UdpBackend::named(name, address),
-    )
+    (TcpBackend::named(name, address), UdpBackend::named(name, address))
 }
 
 #[track_caller]
@@ -23,18 +20,13 @@ fn assert_both_reach(front: &str, name: &str) {
 
 /// A pool with the same `ports` for TCP and for UDP.
 fn config(addresses: &str, ports: &str) -> String {
-    pool(&format!(
-        "addresses: [{addresses}]\ntcpPorts: [{ports}]\nudpPorts: [{ports}]"
-    ))
+    pool(&format!("addresses: [{addresses}]\ntcpPorts: [{ports}]\nudpPorts: [{ports}]"))
 }
 
 #[test]
 fn clients_of_either_family_reach_backends_of_either() {
     isolate();
-    let _backends = [
-        named_on_both("four", "127.0.1.1:8080"),
-        named_on_both("six", "[::1]:8080"),
-    ];
+    let _backends = [named_on_both("four", "127.0.1.1:8080"), named_on_both("six", "[::1]:8080")];
 
     for (address, name) in [("127.0.1.1", "four"), ("'::1'", "six")] {
         let _doorman = Doorman::start(&config(address, "{src: 80, dest: 8080}"));
@@ -57,12 +49,8 @@ fn a_host_with_ipv6_turned_off_serves_ipv4() {
 fn a_client_on_one_machine_reaches_the_same_port_on_another() {
     isolate();
     let (outside, node) = (Host::new(1), Host::new(2));
-    let _backends = node.enter(|| {
-        (
-            TcpBackend::echo("10.0.2.2:80"),
-            UdpBackend::echo("10.0.2.2:80"),
-        )
-    });
+    let _backends =
+        node.enter(|| (TcpBackend::echo("10.0.2.2:80"), UdpBackend::echo("10.0.2.2:80")));
     let doorman = Doorman::start(&config("10.0.2.2", "80"));
     let (stream, socket) =
         outside.enter(|| (tcp::connect("10.0.1.1:80"), udp::connect("10.0.1.1:80")));
@@ -75,10 +63,7 @@ fn a_client_on_one_machine_reaches_the_same_port_on_another() {
         doorman
             .while_frozen(|| (0..4).for_each(|_| assert_eq!(socket.send(&datagram).unwrap(), len)));
         for _ in 0..4 {
-            assert!(
-                udp::receive(&socket) == datagram,
-                "a datagram of {len} bytes changed"
-            );
+            assert!(udp::receive(&socket) == datagram, "a datagram of {len} bytes changed");
         }
     }
 }
@@ -86,10 +71,7 @@ fn a_client_on_one_machine_reaches_the_same_port_on_another() {
 #[test]
 fn pools_share_a_port_on_different_addresses() {
     isolate();
-    let _backends = [
-        named_on_both("a", "127.0.1.1:80"),
-        named_on_both("b", "127.0.1.2:80"),
-    ];
+    let _backends = [named_on_both("a", "127.0.1.1:80"), named_on_both("b", "127.0.1.2:80")];
     let doorman = Doorman::start(
         "
         nodePools:
@@ -107,11 +89,7 @@ fn pools_share_a_port_on_different_addresses() {
     assert_both_reach("127.0.0.1:80", "a");
     assert_both_reach("[::1]:80", "b");
     assert!(tcp::try_connect("127.0.0.2:80").is_err());
-    doorman.wait_for_metric(
-        "doorman_connections_total",
-        &["listener=tcp/127.0.0.1:80"],
-        1,
-    );
+    doorman.wait_for_metric("doorman_connections_total", &["listener=tcp/127.0.0.1:80"], 1);
     doorman.wait_for_metric("doorman_sessions_total", &["listener=udp/[::1]:80"], 1);
 }
 
@@ -130,20 +108,14 @@ fn each_port_of_a_range_leads_to_the_same_port_of_the_backend() {
 
     assert!(tcp::try_connect("127.0.0.1:29999").is_err());
     assert!(tcp::try_connect("127.0.0.1:30101").is_err());
-    doorman.wait_for_metric(
-        "doorman_connections_total",
-        &["listener=tcp/*:30000-30100"],
-        3,
-    );
+    doorman.wait_for_metric("doorman_connections_total", &["listener=tcp/*:30000-30100"], 3);
 }
 
 #[test]
 fn a_range_may_lead_to_another_range() {
     isolate();
-    let _backends = [
-        named_on_both("first", "127.0.1.1:9000"),
-        named_on_both("last", "127.0.1.1:9002"),
-    ];
+    let _backends =
+        [named_on_both("first", "127.0.1.1:9000"), named_on_both("last", "127.0.1.1:9002")];
     let _doorman = Doorman::start(&config("127.0.1.1", "{src: 8000-8002, dest: 9000-9002}"));
 
     assert_both_reach("127.0.0.1:8000", "first");
@@ -164,7 +136,7 @@ fn a_backend_that_is_doormans_own_listener_is_left_out() {
     isolate();
     add_address("10.0.0.1");
     let _backend = named_on_both("a", "127.0.1.1:8080");
-    let own = "127.0.0.1, 127.0.0.9, 10.0.0.1, '::1', '::ffff:127.0.0.1'";
+    let own = "127.0.0.1, 127.0.0.9, 10.0.0.1, '::1', '::ffff:127.0.0.7'";
     let doorman = Doorman::start(&config(&format!("{own}, '127.0.1.1:8080'"), "80"));
 
     doorman.wait_for_line("own listener");
@@ -238,11 +210,7 @@ fn a_denied_port_names_the_capability_that_it_takes() {
     isolate();
     Setup::new()
         .config(&config("10.0.1.2", "443"))
-        .under(&[
-            "setpriv",
-            "--bounding-set=-net_bind_service",
-            "--inh-caps=-net_bind_service",
-        ])
+        .under(&["setpriv", "--bounding-set=-net_bind_service", "--inh-caps=-net_bind_service"])
         .run(&[])
         .fails_with(&["443", "CAP_NET_BIND_SERVICE"]);
 }

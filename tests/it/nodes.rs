@@ -26,10 +26,7 @@ const CONFIG: &str = "
 fn backends() -> [(TcpBackend, UdpBackend); 4] {
     ["1", "2", "3", "4"].map(|name| {
         let address = format!("127.0.1.{name}:8080");
-        (
-            TcpBackend::named(name, &address),
-            UdpBackend::named(name, &address),
-        )
+        (TcpBackend::named(name, &address), UdpBackend::named(name, &address))
     })
 }
 
@@ -65,11 +62,7 @@ fn traffic_follows_the_nodes() {
 
     cluster.label_node("alpha", "tier=inner");
     assert_traffic_reaches(&["2", "3"]);
-    assert_eq!(
-        tcp::ask(&held).unwrap(),
-        "1",
-        "a connection outlives its backend's membership"
-    );
+    assert_eq!(tcp::ask(&held).unwrap(), "1", "a connection outlives its backend's membership");
 
     let moved = json!({ "addresses": [{ "type": "InternalIP", "address": "127.0.1.4" }] });
     cluster.patch_node_status("gamma", moved);
@@ -84,11 +77,7 @@ fn traffic_follows_the_nodes() {
 
     cluster.delete_node("gamma");
     doorman.wait_for_members("web", 0);
-    assert!(
-        tcp::try_connect(FRONT)
-            .and_then(|client| tcp::ask(&client))
-            .is_err()
-    );
+    assert!(tcp::try_connect(FRONT).and_then(|client| tcp::ask(&client)).is_err());
     doorman.wait_for_metric("doorman_connections_closed_total", &["cause=no_backend"], 1);
 }
 
@@ -99,9 +88,7 @@ fn is_ready_only_once_the_cluster_has_answered(cluster: &Cluster) -> Doorman {
         assert_eq!(doorman.admin_status("/readyz"), 503);
         doorman
     });
-    eventually_eq("/readyz with no nodes", 200, || {
-        doorman.admin_status("/readyz")
-    });
+    eventually_eq("/readyz with no nodes", 200, || doorman.admin_status("/readyz"));
     doorman
 }
 
@@ -149,24 +136,15 @@ fn pools_take_the_nodes_and_addresses_that_they_ask_for() {
 
 /// One pool on port 80 that takes turns, with further `keys`.
 fn web(cluster: &Cluster, keys: &str) -> Setup {
-    let config = pool(&format!(
-        "tcpPorts: [{{src: 80, dest: 8080}}]\nbalance: roundRobin\n{keys}"
-    ));
+    let config = pool(&format!("tcpPorts: [{{src: 80, dest: 8080}}]\nbalance: roundRobin\n{keys}"));
     Setup::new().cluster(cluster).config(&config)
 }
 
 fn selectors_match_as_kubernetes_defines_them(cluster: &Cluster) {
     cluster.add_nodes([
-        Node::new("a", "10.1.0.1")
-            .label("zone", "east")
-            .label("rack", "80")
-            .role("worker", ""),
-        Node::new("b", "10.1.0.2")
-            .label("zone", "west")
-            .label("gpu", "true"),
-        Node::new("c", "10.1.0.3")
-            .label("zone", "north")
-            .role("etcd", "true"),
+        Node::new("a", "10.1.0.1").label("zone", "east").label("rack", "80").role("worker", ""),
+        Node::new("b", "10.1.0.2").label("zone", "west").label("gpu", "true"),
+        Node::new("c", "10.1.0.3").label("zone", "north").role("etcd", "true"),
         Node::new("d", "10.1.0.4"),
     ]);
 
@@ -175,24 +153,12 @@ fn selectors_match_as_kubernetes_defines_them(cluster: &Cluster) {
         ("{labels: 'zone in (east, west),!gpu'}", "a"),
         ("{labels: 'zone!=east'}", "b c d"),
         ("{labels: 'zone,zone notin (west)'}", "a c"),
-        (
-            "{labels: {matchLabels: {gpu: true}}}, {labels: {matchLabels: {rack: 80}}}",
-            "a b",
-        ),
+        ("{labels: {matchLabels: {gpu: true}}}, {labels: {matchLabels: {rack: 80}}}", "a b"),
         ("{labels: {matchLabels: {zone: east, gpu: 'true'}}}", ""),
-        (
-            "{labels: {matchExpressions: [{key: zone, operator: NotIn, values: [east]}]}}",
-            "b c d",
-        ),
-        (
-            "{labels: {matchExpressions: [{key: zone, operator: DoesNotExist}]}}",
-            "d",
-        ),
+        ("{labels: {matchExpressions: [{key: zone, operator: NotIn, values: [east]}]}}", "b c d"),
+        ("{labels: {matchExpressions: [{key: zone, operator: DoesNotExist}]}}", "d"),
         ("{fields: {key: metadata.name, value: c}}", "c"),
-        (
-            "{labels: zone, fields: [{key: metadata.name, value: c, negate: true}]}",
-            "a b",
-        ),
+        ("{labels: zone, fields: [{key: metadata.name, value: c, negate: true}]}", "a b"),
         ("{roles: [worker, etcd]}", "a c"),
         ("{notRoles: [etcd]}", "a b d"),
     ] {
@@ -200,11 +166,7 @@ fn selectors_match_as_kubernetes_defines_them(cluster: &Cluster) {
         let (members, left_out) = (report.members("web"), report.left_out("web"));
         assert_eq!(members.join(" "), expected, "{selectors}");
         assert_eq!(members.len() + left_out.len(), 4, "{selectors}");
-        assert!(
-            left_out
-                .iter()
-                .all(|node| !report.detail("web", node).is_empty())
-        );
+        assert!(left_out.iter().all(|node| !report.detail("web", node).is_empty()));
     }
 }
 
@@ -234,9 +196,7 @@ fn a_dual_stack_node_counts_once(cluster: &Cluster) {
         Node::new("dual", "127.0.1.1").address("InternalIP", "::1"),
         Node::new("single", "127.0.1.2"),
     ]);
-    let doorman = web(cluster, "nodeSelectors: [{}]")
-        .flag("--threads", "1")
-        .start();
+    let doorman = web(cluster, "nodeSelectors: [{}]").flag("--threads", "1").start();
 
     doorman.wait_for_members("web", 2);
 
@@ -264,9 +224,7 @@ fn an_annotation_weighs_a_node(cluster: &Cluster) {
         Node::new("plain", "127.0.1.2"),
         Node::new("mistyped", "127.0.1.3").annotation("doorman.internal/weight", "lots"),
     ]);
-    let doorman = web(cluster, "nodeSelectors: [{}]")
-        .flag("--threads", "1")
-        .start();
+    let doorman = web(cluster, "nodeSelectors: [{}]").flag("--threads", "1").start();
     doorman.wait_for_members("web", 3);
 
     let answers = tcp::tally(FRONT, 20);
@@ -276,11 +234,7 @@ fn an_annotation_weighs_a_node(cluster: &Cluster) {
 
 fn backups_serve_only_while_there_is_no_member(cluster: &Cluster) {
     cluster.add_nodes([edge("member", "127.0.1.1"), Node::new("spare", "127.0.1.2")]);
-    let doorman = web(
-        cluster,
-        "nodeSelectors: [{labels: tier}]\nbackupSelectors: [{}]",
-    )
-    .start();
+    let doorman = web(cluster, "nodeSelectors: [{labels: tier}]\nbackupSelectors: [{}]").start();
     doorman.wait_for_metric("doorman_pool_backups", &["pool=web"], 1);
     assert_eq!(tcp::reached(FRONT), ["1"]);
 
@@ -304,10 +258,7 @@ fn fixed_addresses_serve_beside_nodes(cluster: &Cluster) {
 }
 
 fn a_node_at_doormans_own_listener_is_left_out(cluster: &Cluster) {
-    cluster.add_nodes([
-        Node::new("this-host", "127.0.0.1"),
-        Node::new("other", "127.0.1.1"),
-    ]);
+    cluster.add_nodes([Node::new("this-host", "127.0.0.1"), Node::new("other", "127.0.1.1")]);
     let config = pool("nodeSelectors: [{}]\ntcpPorts: [{src: 8080, address: 127.0.0.1}]");
     let doorman = Setup::new().cluster(cluster).config(&config).start();
 
@@ -322,9 +273,8 @@ fn a_node_at_doormans_own_listener_is_left_out(cluster: &Cluster) {
 fn all_pools_share_one_watch(cluster: &Cluster) {
     let watches = || -> usize {
         let metrics = cluster.kubectl(&["get", "--raw", "/metrics"]);
-        let gauges = metrics
-            .lines()
-            .filter(|line| line.starts_with("apiserver_longrunning_requests"));
+        let gauges =
+            metrics.lines().filter(|line| line.starts_with("apiserver_longrunning_requests"));
         gauges
             .filter(|line| line.contains(r#"resource="nodes""#))
             .map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap())
@@ -332,9 +282,7 @@ fn all_pools_share_one_watch(cluster: &Cluster) {
     };
     // The API server watches nodes itself, so only the difference tells.
     let doorman = Setup::new().cluster(cluster).config(CONFIG).start();
-    eventually("the first list is in", || {
-        doorman.admin_status("/readyz") == 200
-    });
+    eventually("the first list is in", || doorman.admin_status("/readyz") == 200);
     cluster.add_nodes([edge("alpha", "127.0.1.1").label("witness", "yes")]);
     doorman.wait_for_members("web", 1);
     doorman.wait_for_members("witness", 1);

@@ -15,10 +15,7 @@ fn kubectl_reaches_a_one_node_cluster_through_a_doorman_with_no_config() {
     let node = Host::new(1);
     let cluster = node.enter(|| Cluster::start_at("10.0.1.2:6443"));
     let _ingress = node.enter(|| {
-        [
-            TcpBackend::named("http", "10.0.1.2:80"),
-            TcpBackend::named("https", "10.0.1.2:443"),
-        ]
+        [TcpBackend::named("http", "10.0.1.2:80"), TcpBackend::named("https", "10.0.1.2:443")]
     });
     cluster.add_nodes([Node::new("only", "10.0.1.2").role("control-plane", "")]);
     let doorman = Setup::new().cluster(&cluster).start();
@@ -26,10 +23,7 @@ fn kubectl_reaches_a_one_node_cluster_through_a_doorman_with_no_config() {
     doorman.wait_for_metric("doorman_pool_backups", &["pool=worker"], 1);
     let through_doorman = "--server=https://127.0.0.1:6443";
 
-    assert_eq!(
-        cluster.kubectl(&[through_doorman, "get", "nodes", "-o=name"]),
-        "node/only\n"
-    );
+    assert_eq!(cluster.kubectl(&[through_doorman, "get", "nodes", "-o=name"]), "node/only\n");
 
     let watch = [through_doorman, "get", "nodes", "--watch", "-o=name"];
     let watch = Process::spawn(cluster.kubectl_command().args(watch));
@@ -71,29 +65,13 @@ fn curl_downloads_from_nginx_twice_over_one_connection() {
     let conf = files.write("nginx.conf", NGINX_CONF);
     let _nginx =
         Process::spawn(command("nginx").args(["-e", "stderr", "-p", files.root(), "-c", &conf]));
-    eventually("nginx listens", || {
-        tcp::try_connect("127.0.1.1:8080").is_ok()
-    });
-    let doorman = Doorman::start(&pool(
-        "addresses: [127.0.1.1]\ntcpPorts: [{src: 80, dest: 8080}]",
-    ));
+    eventually("nginx listens", || tcp::try_connect("127.0.1.1:8080").is_ok());
+    let doorman =
+        Doorman::start(&pool("addresses: [127.0.1.1]\ntcpPorts: [{src: 80, dest: 8080}]"));
 
     let url = "http://127.0.0.1/large";
     let (first, second) = (files.path("first"), files.path("second"));
-    run(
-        "curl",
-        &[
-            "--fail",
-            "--silent",
-            "--show-error",
-            "-o",
-            &first,
-            url,
-            "-o",
-            &second,
-            url,
-        ],
-    );
+    run("curl", &["--fail", "--silent", "--show-error", "-o", &first, url, "-o", &second, url]);
 
     for copy in [first, second] {
         assert!(fs::read(&copy).unwrap() == contents, "{copy} differs");
@@ -113,10 +91,7 @@ fn iperf3(options: &[&str]) -> Value {
         udpPorts: [{src: 5201, address: 127.0.0.1}]
         ",
     ));
-    let report = run(
-        "iperf3",
-        &[&["--client=127.0.0.1", "--json", "--time=1"], options].concat(),
-    );
+    let report = run("iperf3", &[&["--client=127.0.0.1", "--json", "--time=1"], options].concat());
     let mut report: Value = serde_json::from_str(&report).unwrap();
     assert_eq!(report["error"], Value::Null);
     report["end"].take()
@@ -128,10 +103,7 @@ fn iperf3_runs_over_tcp_both_ways() {
     let totals = iperf3(&["--bidir", "--parallel=2", "--bitrate=200M"]);
 
     for direction in ["sum_received", "sum_received_bidir_reverse"] {
-        assert!(
-            totals[direction]["bytes"].as_u64() > Some(0),
-            "{direction}: {totals:#}"
-        );
+        assert!(totals[direction]["bytes"].as_u64() > Some(0), "{direction}: {totals:#}");
     }
 }
 

@@ -19,16 +19,12 @@ const MIB: usize = 1 << 20;
 
 /// A pool on port 80 with further `keys`.
 fn config(addresses: &str, keys: &str) -> String {
-    pool(&format!(
-        "addresses: [{addresses}]\ntcpPorts: [{{src: 80, dest: 8080}}]\n{keys}"
-    ))
+    pool(&format!("addresses: [{addresses}]\ntcpPorts: [{{src: 80, dest: 8080}}]\n{keys}"))
 }
 
 /// Writes 0xEE bytes until the path takes no more, and returns how many it took.
 fn fill(mut stream: &TcpStream) -> usize {
-    stream
-        .set_write_timeout(Some(Duration::from_millis(200)))
-        .unwrap();
+    stream.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
     let chunk = vec![0xEE; MIB];
     let mut written = 0;
     loop {
@@ -62,10 +58,7 @@ fn a_half_closed_connection_whose_peer_never_closes_is_reaped() {
 fn traffic_keeps_a_connection_open_past_its_timeouts() {
     isolate();
     let backend = TcpBackend::manual(BACK);
-    let doorman = Doorman::start(&config(
-        "127.0.1.1",
-        "idleTimeout: 2s\nhalfCloseTimeout: 2s",
-    ));
+    let doorman = Doorman::start(&config("127.0.1.1", "idleTimeout: 2s\nhalfCloseTimeout: 2s"));
     let (client, server) = backend.connect_through(FRONT);
     client.shutdown(Shutdown::Write).unwrap();
 
@@ -122,11 +115,7 @@ fn a_slow_reader_gets_the_bytes_of_a_fast_writer_at_any_sizes() {
     thread::scope(|scope| {
         for seed in 0..6 {
             let (client, server) = backend.connect_through(FRONT);
-            let (writer, reader) = if seed % 2 == 0 {
-                (client, server)
-            } else {
-                (server, client)
-            };
+            let (writer, reader) = if seed % 2 == 0 { (client, server) } else { (server, client) };
             scope.spawn(move || write_in_random_pieces(writer, seed));
             scope.spawn(move || read_slowly_in_random_pieces(reader, seed));
         }
@@ -145,9 +134,7 @@ fn write_in_random_pieces(mut writer: TcpStream, seed: u64) {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut rest = &tcp::payload(seed, STREAM_LEN)[..];
     while !rest.is_empty() {
-        let piece = rest
-            .split_off(..random_size(&mut rng).min(rest.len()))
-            .unwrap();
+        let piece = rest.split_off(..random_size(&mut rng).min(rest.len())).unwrap();
         writer.write_all(piece).unwrap();
     }
 }
@@ -156,9 +143,7 @@ fn read_slowly_in_random_pieces(reader: TcpStream, seed: u64) {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let mut rest = &tcp::payload(seed, STREAM_LEN)[..];
     while !rest.is_empty() {
-        let piece = rest
-            .split_off(..random_size(&mut rng).min(rest.len()))
-            .unwrap();
+        let piece = rest.split_off(..random_size(&mut rng).min(rest.len())).unwrap();
         tcp::expect(&reader, piece);
         thread::sleep(Duration::from_micros(rng.u64(..2000)));
     }
@@ -183,11 +168,7 @@ fn a_stalled_reader_holds_back_its_writer_and_no_one_else() {
     drop(writer);
     let mut received = Vec::new();
     stalled.read_to_end(&mut received).unwrap();
-    assert!(
-        received == vec![0xEE; written],
-        "got {} of {written} bytes",
-        received.len()
-    );
+    assert!(received == vec![0xEE; written], "got {} of {written} bytes", received.len());
 }
 
 #[test]
@@ -200,11 +181,7 @@ fn a_connection_that_dies_with_bytes_in_flight_leaves_none_for_the_next() {
         let (client, server) = backend.connect_through(FRONT);
         fill(&client);
         fill(&server);
-        let (dying, survivor) = if round % 2 == 0 {
-            (client, server)
-        } else {
-            (server, client)
-        };
+        let (dying, survivor) = if round % 2 == 0 { (client, server) } else { (server, client) };
         tcp::reset(dying);
         drop(survivor);
         doorman.wait_for_metric("doorman_connections_active", &[], 0);
@@ -232,15 +209,10 @@ fn bulk_bytes_move_by_splice() {
 
     strace.signal(Signal::INT);
     let trace = strace.wait().stderr;
-    let results = trace
-        .lines()
-        .filter_map(|line| line.rsplit_once(" = ")?.1.parse::<usize>().ok());
+    let results = trace.lines().filter_map(|line| line.rsplit_once(" = ")?.1.parse::<usize>().ok());
     // Each byte is spliced twice: into a pipe, and out of it.
     let spliced = results.sum::<usize>() / 2;
-    assert!(
-        spliced > 2 * bulk.len() * 9 / 10,
-        "only {spliced} bytes were spliced"
-    );
+    assert!(spliced > 2 * bulk.len() * 9 / 10, "only {spliced} bytes were spliced");
 }
 
 #[test]
@@ -249,10 +221,7 @@ fn bulk_bytes_are_copied_when_no_pipe_can_be_had() {
     let backend = TcpBackend::manual(BACK);
     let doorman = Doorman::start_one_worker(&config("127.0.1.1", ""));
     let connections: Vec<_> = (0..4).map(|_| backend.connect_through(FRONT)).collect();
-    run(
-        "prlimit",
-        &["--pid", &doorman.pid().to_string(), "--nofile=3"],
-    );
+    run("prlimit", &["--pid", &doorman.pid().to_string(), "--nofile=3"]);
 
     // Stalled connections take whatever pipes the worker has already.
     let ((client, server), stalled) = connections.split_first().unwrap();
@@ -297,9 +266,7 @@ fn an_unanswered_connect_moves_to_the_next_backend() {
     let answers = tcp::tally(FRONT, 9);
 
     assert!(answers.keys().eq(["a", "c"]), "{answers:?}");
-    eventually("timeouts are counted", || {
-        doorman.metric(CONNECT_ERRORS, &["cause=timeout"]) > 0
-    });
+    eventually("timeouts are counted", || doorman.metric(CONNECT_ERRORS, &["cause=timeout"]) > 0);
 }
 
 #[test]
@@ -343,10 +310,8 @@ fn an_empty_pool_closes_the_client_and_counts_it() {
 fn doorman_raises_its_descriptor_limit_and_gives_descriptors_back() {
     isolate();
     let _backend = TcpBackend::named("a", BACK);
-    let doorman = Setup::new()
-        .config(&config("127.0.1.1", ""))
-        .under(&["prlimit", "--nofile=64:"])
-        .start();
+    let doorman =
+        Setup::new().config(&config("127.0.1.1", "")).under(&["prlimit", "--nofile=64:"]).start();
     let before = doorman.open_descriptors();
 
     let clients: Vec<_> = (0..100).map(|_| tcp::connect(FRONT)).collect();
@@ -356,7 +321,5 @@ fn doorman_raises_its_descriptor_limit_and_gives_descriptors_back() {
 
     drop(clients);
     // Each of the two workers may have opened a pipe to keep.
-    eventually("descriptors are closed", || {
-        doorman.open_descriptors() <= before + 4
-    });
+    eventually("descriptors are closed", || doorman.open_descriptors() <= before + 4);
 }

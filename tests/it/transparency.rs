@@ -14,9 +14,7 @@ const BACK: &str = "127.0.1.1:8080";
 const MIB: usize = 1 << 20;
 
 fn start_doorman() -> Doorman {
-    Doorman::start(&pool(
-        "addresses: [127.0.1.1]\ntcpPorts: [{src: 80, dest: 8080}]",
-    ))
+    Doorman::start(&pool("addresses: [127.0.1.1]\ntcpPorts: [{src: 80, dest: 8080}]"))
 }
 
 /// Plays `scenario` over a direct connection, which proves that it asks for nothing more than

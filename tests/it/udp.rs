@@ -23,19 +23,13 @@ fn config(addresses: &str, port_keys: &str) -> String {
 }
 
 fn two_named_backends() -> [UdpBackend; 2] {
-    [
-        UdpBackend::named("a", "127.0.1.1:5300"),
-        UdpBackend::named("b", "127.0.1.2:5300"),
-    ]
+    [UdpBackend::named("a", "127.0.1.1:5300"), UdpBackend::named("b", "127.0.1.2:5300")]
 }
 
 /// Sends a datagram from `client`, and returns the address from which `server` gets it.
 fn introduce(client: &UdpSocket, server: &UdpSocket) -> SocketAddr {
     client.send(b"hello").unwrap();
-    server
-        .recv_from(&mut [0; 16])
-        .expect("nothing reached the backend")
-        .1
+    server.recv_from(&mut [0; 16]).expect("nothing reached the backend").1
 }
 
 #[test]
@@ -48,10 +42,7 @@ fn datagrams_of_every_size_pass_whole() {
     for len in [0, 1, 0, 1472, 1473, 9000, 65507, 0] {
         let datagram = payload(len as u64, len);
         client.send(&datagram).unwrap();
-        assert!(
-            udp::receive(&client) == datagram,
-            "a datagram of {len} bytes came back changed"
-        );
+        assert!(udp::receive(&client) == datagram, "a datagram of {len} bytes came back changed");
     }
 }
 
@@ -64,23 +55,9 @@ fn a_burst_keeps_its_order_and_its_boundaries_both_ways() {
     server.connect(introduce(&client, &server)).unwrap();
 
     // Runs of one size may be sent as one segmented buffer; the sizes between them break it.
-    let runs = [
-        (128, 70),
-        (0, 3),
-        (128, 2),
-        (64, 1),
-        (128, 3),
-        (1400, 9),
-        (1, 5),
-        (3000, 2),
-    ];
-    let sizes = runs
-        .into_iter()
-        .flat_map(|(len, count)| std::iter::repeat_n(len, count));
-    let burst: Vec<_> = sizes
-        .zip(0..)
-        .map(|(len, seed)| payload(seed, len))
-        .collect();
+    let runs = [(128, 70), (0, 3), (128, 2), (64, 1), (128, 3), (1400, 9), (1, 5), (3000, 2)];
+    let sizes = runs.into_iter().flat_map(|(len, count)| std::iter::repeat_n(len, count));
+    let burst: Vec<_> = sizes.zip(0..).map(|(len, seed)| payload(seed, len)).collect();
 
     for (from, to) in [(&client, &server), (&server, &client)] {
         doorman.while_frozen(|| {
@@ -89,10 +66,7 @@ fn a_burst_keeps_its_order_and_its_boundaries_both_ways() {
             }
         });
         for (n, datagram) in burst.iter().enumerate() {
-            assert!(
-                udp::receive(to) == *datagram,
-                "datagram {n} is not the one that was sent"
-            );
+            assert!(udp::receive(to) == *datagram, "datagram {n} is not the one that was sent");
         }
     }
 }
@@ -129,10 +103,7 @@ fn a_reply_leaves_from_the_address_that_the_client_wrote_to() {
     let doorman = Doorman::start(&config("127.0.1.1", ""));
 
     for (source, fronts) in [
-        (
-            "127.0.0.1:0",
-            ["10.0.0.1:53", "10.0.0.2:53", "127.0.0.2:53"],
-        ),
+        ("127.0.0.1:0", ["10.0.0.1:53", "10.0.0.2:53", "127.0.0.2:53"]),
         ("[::1]:0", ["[fd00::1]:53", "[fd00::2]:53", "[::1]:53"]),
     ] {
         let client = udp::bind(source);
@@ -192,11 +163,7 @@ fn traffic_in_either_direction_keeps_a_session_alive() {
     isolate();
     let server = udp::bind(BACK);
     let doorman = Doorman::start(&config("127.0.1.1", "idleTimeout: 2s"));
-    let (talker, hearer, idler) = (
-        udp::connect(FRONT),
-        udp::connect(FRONT),
-        udp::connect(FRONT),
-    );
+    let (talker, hearer, idler) = (udp::connect(FRONT), udp::connect(FRONT), udp::connect(FRONT));
     let talker_session = introduce(&talker, &server);
     let hearer_session = introduce(&hearer, &server);
 
@@ -283,9 +250,7 @@ fn a_stranger_cannot_answer_in_place_of_the_backend() {
     let client = udp::connect(FRONT);
     let session = introduce(&client, &server);
 
-    udp::bind("127.0.9.9:5300")
-        .send_to(b"stray", session)
-        .unwrap();
+    udp::bind("127.0.9.9:5300").send_to(b"stray", session).unwrap();
     server.send_to(b"answer", session).unwrap();
 
     assert_eq!(udp::receive(&client), b"answer");

@@ -37,17 +37,14 @@ impl TcpBackend {
 
     /// Sends `banner` before the client has said anything, then echoes.
     pub fn greeting(address: &str, banner: &'static [u8]) -> Self {
-        Self::serve(address, banner, |stream| {
-            io::copy(&mut &stream, &mut &stream).map(drop)
-        })
+        Self::serve(address, banner, |stream| io::copy(&mut &stream, &mut &stream).map(drop))
     }
 
     /// Leaves the talking to the test: see [`Self::connect_through`].
     pub fn manual(address: &str) -> Self {
         let (sender, receiver) = mpsc::channel();
-        let mut backend = Self::serve(address, b"", move |stream| {
-            sender.send(stream).map_err(io::Error::other)
-        });
+        let mut backend =
+            Self::serve(address, b"", move |stream| sender.send(stream).map_err(io::Error::other));
         backend.accepted = Some(receiver);
         backend
     }
@@ -58,9 +55,7 @@ impl TcpBackend {
         let mut client = tcp::connect(front);
         client.write_all(b".").unwrap();
         let accepted = self.accepted.as_ref().expect("not a manual backend");
-        let mut server = accepted
-            .recv_timeout(PATIENCE)
-            .expect("nothing reached the backend");
+        let mut server = accepted.recv_timeout(PATIENCE).expect("nothing reached the backend");
         server.read_exact(&mut [0]).unwrap();
         (client, tcp::prepared(server))
     }
@@ -79,18 +74,11 @@ impl TcpBackend {
                 let talk = Arc::clone(&talk);
                 thread::spawn(move || {
                     stream.write_all(banner)?;
-                    if stream.peek(&mut [0])? == 0 {
-                        Ok(())
-                    } else {
-                        talk(stream)
-                    }
+                    if stream.peek(&mut [0])? == 0 { Ok(()) } else { talk(stream) }
                 });
             }
         });
-        Self {
-            listener,
-            accepted: None,
-        }
+        Self { listener, accepted: None }
     }
 }
 
@@ -118,10 +106,7 @@ impl UdpBackend {
     }
 
     fn serve(address: &str, answer: impl Fn(&[u8]) -> Vec<u8> + Send + 'static) -> Self {
-        let backend = Self {
-            socket: Arc::new(udp::bind(address)),
-            stopped: Arc::default(),
-        };
+        let backend = Self { socket: Arc::new(udp::bind(address)), stopped: Arc::default() };
         let (socket, stopped) = (Arc::clone(&backend.socket), Arc::clone(&backend.stopped));
         thread::spawn(move || {
             let mut datagram = vec![0; 1 << 16];

@@ -74,17 +74,13 @@ impl Cluster {
     /// kubectl as the administrator.
     pub fn kubectl_command(&self) -> Command {
         let mut kubectl = command("kubectl");
-        kubectl
-            .env("HOME", self.files.root())
-            .env("KUBECONFIG", self.files.path("admin.conf"));
+        kubectl.env("HOME", self.files.root()).env("KUBECONFIG", self.files.path("admin.conf"));
         kubectl
     }
 
     #[track_caller]
     pub fn kubectl(&self, args: &[&str]) -> String {
-        Process::spawn(self.kubectl_command().args(args))
-            .wait()
-            .success()
+        Process::spawn(self.kubectl_command().args(args)).wait().success()
     }
 
     #[track_caller]
@@ -134,10 +130,7 @@ impl Cluster {
     fn wait_until_ready(&mut self) {
         // Several may be starting at once on a small machine.
         let ready = holds_within(4 * PATIENCE, || {
-            assert!(
-                self.api_server.is_running(),
-                "kube-apiserver exited at start"
-            );
+            assert!(self.api_server.is_running(), "kube-apiserver exited at start");
             self.answers("/readyz") && self.answers("/api/v1/namespaces/kube-system")
         });
         assert!(ready, "kube-apiserver never became ready");
@@ -149,16 +142,9 @@ impl Cluster {
             return false;
         }
         let mut curl = command("curl");
-        curl.args([
-            "--fail",
-            "--silent",
-            "--max-time",
-            "10",
-            "--oauth2-bearer",
-            ADMIN_TOKEN,
-        ])
-        .args(["--cacert", &self.authority_path()])
-        .arg(format!("https://{}{path}", self.address));
+        curl.args(["--fail", "--silent", "--max-time", "10", "--oauth2-bearer", ADMIN_TOKEN])
+            .args(["--cacert", &self.authority_path()])
+            .arg(format!("https://{}{path}", self.address));
         Process::spawn(&mut curl).wait().code == Some(0)
     }
 
@@ -167,10 +153,7 @@ impl Cluster {
         self.kubectl(&["create", "--validate=false", "--filename", RBAC]);
         eventually("the role binding takes effect", || {
             let question = ["auth", "can-i", "list", "nodes", "--as", ACCOUNT];
-            Process::spawn(self.kubectl_command().args(question))
-                .wait()
-                .code
-                == Some(0)
+            Process::spawn(self.kubectl_command().args(question)).wait().code == Some(0)
         });
         let token = self.kubectl(&["--namespace=kube-system", "create", "token", "doorman"]);
         token.trim().to_owned()
@@ -186,10 +169,7 @@ fn write_keys(files: &Scratch, authority: &Authority, address: SocketAddr) {
     files.write("server.key", server.key);
     files.write("signer.key", signer.serialize_pem());
     files.write("signer.pub", signer.public_key_pem());
-    files.write(
-        "tokens.csv",
-        format!("{ADMIN_TOKEN},admin,1,system:masters\n"),
-    );
+    files.write("tokens.csv", format!("{ADMIN_TOKEN},admin,1,system:masters\n"));
 }
 
 /// etcd takes the two ports above the API server's, so that clusters can share a namespace.
@@ -206,10 +186,7 @@ fn spawn_etcd(files: &Scratch, api_server: SocketAddr) -> Process {
             .args(["--heartbeat-interval=10", "--election-timeout=100"])
             .arg(format!("--listen-client-urls=http://{clients}"))
             .arg(format!("--advertise-client-urls=http://{clients}"))
-            .arg(format!(
-                "--listen-peer-urls=http://{}",
-                etcd_address(api_server, 2)
-            )),
+            .arg(format!("--listen-peer-urls=http://{}", etcd_address(api_server, 2))),
     );
     // The API server backs off for a second if its first try is refused.
     eventually("etcd listens", || tcp::try_connect(&clients).is_ok());
@@ -220,10 +197,7 @@ fn spawn_api_server(files: &Scratch, address: SocketAddr) -> Process {
     Process::spawn(
         command("kube-apiserver")
             .current_dir(files.root())
-            .arg(format!(
-                "--etcd-servers=http://{}",
-                etcd_address(address, 1)
-            ))
+            .arg(format!("--etcd-servers=http://{}", etcd_address(address, 1)))
             .arg(format!("--bind-address={}", address.ip()))
             .arg(format!("--advertise-address={}", address.ip()))
             .arg(format!("--secure-port={}", address.port()))

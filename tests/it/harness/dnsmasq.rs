@@ -14,12 +14,7 @@ impl Dnsmasq {
         let process = Process::spawn(
             command("dnsmasq")
                 // Unlike --keep-in-foreground this also keeps the user, as a user namespace needs.
-                .args([
-                    "--no-daemon",
-                    "--conf-file=/dev/null",
-                    "--no-resolv",
-                    "--no-hosts",
-                ])
+                .args(["--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts"])
                 .args(["--bind-interfaces", "--local=/test/", "--local-ttl=1"])
                 .arg(format!("--listen-address={ip}"))
                 .arg(format!("--port={port}"))

@@ -10,10 +10,7 @@ const ADMIN: &str = "127.0.0.1:9190";
 
 /// The config of one pool, named `web`, with these keys.
 pub fn pool(keys: &str) -> String {
-    let keys: String = dedent(keys)
-        .lines()
-        .map(|line| format!("  {line}\n"))
-        .collect();
+    let keys: String = dedent(keys).lines().map(|line| format!("  {line}\n")).collect();
     format!("nodePools:\n- name: web\n{keys}")
 }
 
@@ -24,9 +21,7 @@ fn dedent(text: &str) -> String {
     };
     let margin = &text[..text.len() - text.trim_start().len()];
     let lines = text.trim_end().lines();
-    lines
-        .map(|line| format!("{}\n", line.strip_prefix(margin).unwrap_or(line)))
-        .collect()
+    lines.map(|line| format!("{}\n", line.strip_prefix(margin).unwrap_or(line))).collect()
 }
 
 /// How Doorman is to be run.
@@ -39,12 +34,7 @@ pub struct Setup {
 
 impl Setup {
     pub fn new() -> Self {
-        Self {
-            home: Scratch::new(),
-            wrapper: Vec::new(),
-            flags: Vec::new(),
-            env: Vec::new(),
-        }
+        Self { home: Scratch::new(), wrapper: Vec::new(), flags: Vec::new(), env: Vec::new() }
     }
 
     pub fn config(self, yaml: &str) -> Self {
@@ -113,15 +103,9 @@ impl Setup {
         eventually("Doorman is ready", || {
             assert!(process.is_running(), "Doorman exited at start");
             // A whole word, which `already` and `/readyz` are not.
-            process
-                .stderr()
-                .split(|c: char| !c.is_alphabetic())
-                .any(|word| word == "ready")
+            process.stderr().split(|c: char| !c.is_alphabetic()).any(|word| word == "ready")
         });
-        Doorman {
-            process,
-            setup: self,
-        }
+        Doorman { process, setup: self }
     }
 }
 
@@ -159,9 +143,7 @@ impl Doorman {
 
     #[track_caller]
     pub fn wait_for_metric(&self, name: &str, labels: &[&str], expected: usize) {
-        eventually_eq(&format!("{name} {labels:?}"), expected, || {
-            self.metric(name, labels)
-        });
+        eventually_eq(&format!("{name} {labels:?}"), expected, || self.metric(name, labels));
     }
 
     #[track_caller]

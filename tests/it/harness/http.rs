@@ -17,11 +17,6 @@ pub fn get(address: &str, path: &str) -> Response {
     stream.write_all(request.as_bytes()).unwrap();
     let mut response = String::new();
     stream.read_to_string(&mut response).unwrap();
-    let (head, body) = response
-        .split_once("\r\n\r\n")
-        .expect("not an HTTP response");
-    Response {
-        status: head.split(' ').nth(1).unwrap().parse().unwrap(),
-        body: body.to_owned(),
-    }
+    let (head, body) = response.split_once("\r\n\r\n").expect("not an HTTP response");
+    Response { status: head.split(' ').nth(1).unwrap().parse().unwrap(), body: body.to_owned() }
 }

@@ -45,10 +45,7 @@ impl Kubeconfig {
     /// One file with the contexts of all of `parts`, of which the first is current.
     pub fn merged(parts: &[Self]) -> String {
         let list = |key: &str, value: fn(&Self) -> Value| -> Value {
-            parts
-                .iter()
-                .map(|part| json!({ "name": part.context, key: value(part) }))
-                .collect()
+            parts.iter().map(|part| json!({ "name": part.context, key: value(part) })).collect()
         };
         let context = |part: &Self| json!({ "cluster": part.context, "user": part.context });
         let file = json!({

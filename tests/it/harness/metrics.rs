@@ -12,9 +12,7 @@ pub struct Sample {
 
 impl Metrics {
     pub(super) fn parse(text: &str) -> Self {
-        let lines = text
-            .lines()
-            .filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
         Self(lines.map(|line| Sample::parse(line).expect(line)).collect())
     }
 
@@ -28,9 +26,7 @@ impl Metrics {
 
     /// The sum of those samples. A series that is absent counts as zero.
     pub fn count(&self, name: &str, labels: &[&str]) -> usize {
-        self.select(name, labels)
-            .map(|sample| sample.value as usize)
-            .sum()
+        self.select(name, labels).map(|sample| sample.value as usize).sum()
     }
 }
 

@@ -42,12 +42,7 @@ pub fn add_address(address: &str) {
 /// Silently drops arriving packets that match an nftables expression, such as `tcp dport 80`.
 pub fn drop_packets(matching: &str) {
     let chain = "chain input { type filter hook input priority 0;";
-    run(
-        "nft",
-        &[&format!(
-            "table inet faults {{ {chain} {matching} drop; }}; }}"
-        )],
-    );
+    run("nft", &[&format!("table inet faults {{ {chain} {matching} drop; }}; }}")]);
 }
 
 /// Changes one of this namespace's settings, named as under /proc/sys/net.
@@ -68,9 +63,7 @@ impl Host {
             File::open(THREAD_NAMESPACE).unwrap()
         });
         let path = format!("/proc/{}/fd/{}", process::id(), namespace.as_raw_fd());
-        ip(&format!(
-            "link add name host{n} type veth peer name uplink netns {path}"
-        ));
+        ip(&format!("link add name host{n} type veth peer name uplink netns {path}"));
         ip(&format!("address add 10.0.{n}.1/24 dev host{n}"));
         ip(&format!("link set host{n} up"));
 

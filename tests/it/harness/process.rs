@@ -11,9 +11,7 @@ use super::{Scratch, eventually, network};
 /// A command that inherits only `PATH`, so that no proxy or kubeconfig of the user's leaks in.
 pub fn command(program: &str) -> Command {
     let mut command = Command::new(program);
-    command
-        .env_clear()
-        .env("PATH", env::var_os("PATH").unwrap_or_default());
+    command.env_clear().env("PATH", env::var_os("PATH").unwrap_or_default());
     command
 }
 
@@ -42,11 +40,7 @@ impl Process {
             .stderr(File::create(output.path("stderr")).unwrap())
             .spawn();
         match spawned {
-            Ok(child) => Self {
-                program,
-                child,
-                output,
-            },
+            Ok(child) => Self { program, child, output },
             Err(error) => panic!("CANNOT RUN `{program}`: {error}; tests/run says what to install"),
         }
     }
@@ -69,12 +63,8 @@ impl Process {
         let mut found = None;
         eventually(&format!("{} prints {text:?}", self.program), || {
             let printed = self.stdout() + &self.stderr();
-            let mut whole_lines = printed
-                .split_inclusive('\n')
-                .filter(|line| line.ends_with('\n'));
-            found = whole_lines
-                .find(|line| line.contains(text))
-                .map(str::to_owned);
+            let mut whole_lines = printed.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+            found = whole_lines.find(|line| line.contains(text)).map(str::to_owned);
             found.is_some()
         });
         found.unwrap()
@@ -114,20 +104,12 @@ impl Process {
     }
 
     pub fn resident_bytes(&self) -> usize {
-        let pages: usize = self
-            .proc("statm")
-            .split(' ')
-            .nth(1)
-            .unwrap()
-            .parse()
-            .unwrap();
+        let pages: usize = self.proc("statm").split(' ').nth(1).unwrap().parse().unwrap();
         pages * rustix::param::page_size()
     }
 
     pub fn open_descriptors(&self) -> usize {
-        fs::read_dir(format!("/proc/{}/fd", self.pid()))
-            .unwrap()
-            .count()
+        fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
     }
 
     fn is_stopped(&self) -> bool {
@@ -150,7 +132,7 @@ impl Drop for Process {
         if thread::panicking() {
             let log = self.stderr();
             let lines: Vec<_> = log.lines().collect();
-            let tail = lines[lines.len().saturating_sub(40)..].join("\n");
+            let tail = lines[lines.len().saturating_sub(25)..].join("\n");
             eprintln!("--- the last that {} logged ---\n{tail}", self.program);
         }
     }
@@ -178,11 +160,7 @@ impl Outcome {
     pub fn fails_with(&self, phrases: &[&str]) {
         assert_eq!(self.code, Some(1), "{}{}", self.stdout, self.stderr);
         for phrase in ["error: "].iter().chain(phrases) {
-            assert!(
-                self.stderr.contains(phrase),
-                "no {phrase:?} in:\n{}",
-                self.stderr
-            );
+            assert!(self.stderr.contains(phrase), "no {phrase:?} in:\n{}", self.stderr);
         }
     }
 }

@@ -21,27 +21,19 @@ impl Report {
         let kinds = ["member", "backup", "left out"];
         let mut entries = kinds.into_iter().flat_map(|kind| self.entries(pool, kind));
         let found = entries.find(|(name, _)| *name == node);
-        found
-            .unwrap_or_else(|| panic!("no {node} under {pool} in:\n{}", self.0))
-            .1
+        found.unwrap_or_else(|| panic!("no {node} under {pool} in:\n{}", self.0)).1
     }
 
     fn names(&self, pool: &str, kind: &str) -> Vec<&str> {
-        let mut names: Vec<_> = self
-            .entries(pool, kind)
-            .into_iter()
-            .map(|entry| entry.0)
-            .collect();
+        let mut names: Vec<_> = self.entries(pool, kind).into_iter().map(|entry| entry.0).collect();
         names.sort_unstable();
         names
     }
 
     fn entries(&self, pool: &str, kind: &str) -> Vec<(&str, &str)> {
         let mut lines = self.0.lines();
-        let found = lines.any(|line| {
-            line.strip_prefix("pool ")
-                .is_some_and(|rest| first_word(rest).0 == pool)
-        });
+        let found = lines
+            .any(|line| line.strip_prefix("pool ").is_some_and(|rest| first_word(rest).0 == pool));
         assert!(found, "no pool {pool} in:\n{}", self.0);
         lines
             .take_while(|line| line.starts_with(' '))

@@ -61,9 +61,7 @@ pub fn tally(address: &str, connections: usize) -> BTreeMap<String, usize> {
 
 /// The sorted names of the backends that answer a dozen connections.
 pub fn reached(address: &str) -> Vec<String> {
-    let names: BTreeSet<_> = (0..12)
-        .filter_map(|_| ask(&connect(address)).ok())
-        .collect();
+    let names: BTreeSet<_> = (0..12).filter_map(|_| ask(&connect(address)).ok()).collect();
     names.into_iter().collect()
 }
 
@@ -78,19 +76,10 @@ pub fn payload(seed: u64, len: usize) -> Vec<u8> {
 #[track_caller]
 pub fn expect(mut stream: &TcpStream, expected: &[u8]) {
     let mut received = vec![0; expected.len()];
-    stream
-        .read_exact(&mut received)
-        .expect("the bytes did not all arrive");
+    stream.read_exact(&mut received).expect("the bytes did not all arrive");
     if received != expected {
-        let at = received
-            .iter()
-            .zip(expected)
-            .position(|(a, b)| a != b)
-            .unwrap();
-        panic!(
-            "byte {at} is {:#04x}, not {:#04x}",
-            received[at], expected[at]
-        );
+        let at = received.iter().zip(expected).position(|(a, b)| a != b).unwrap();
+        panic!("byte {at} is {:#04x}, not {:#04x}", received[at], expected[at]);
     }
 }
 
@@ -122,7 +111,5 @@ pub fn ending(mut stream: &TcpStream) -> Ending {
 
 /// Closes with a reset instead of a FIN.
 pub fn reset(stream: TcpStream) {
-    SockRef::from(&stream)
-        .set_linger(Some(Duration::ZERO))
-        .unwrap();
+    SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
 }

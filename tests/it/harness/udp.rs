@@ -14,19 +14,13 @@ pub fn bind(address: &str) -> UdpSocket {
     let socket = UdpSocket::bind(address).expect(address);
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     // A datagram that the test's own socket dropped would be blamed on Doorman.
-    SockRef::from(&socket)
-        .set_recv_buffer_size(4 << 20)
-        .unwrap();
+    SockRef::from(&socket).set_recv_buffer_size(4 << 20).unwrap();
     socket
 }
 
 /// A new client, which hears only from `address`.
 pub fn connect(address: &str) -> UdpSocket {
-    let socket = bind(if address.starts_with('[') {
-        "[::]:0"
-    } else {
-        "0.0.0.0:0"
-    });
+    let socket = bind(if address.starts_with('[') { "[::]:0" } else { "0.0.0.0:0" });
     socket.connect(address).unwrap();
     socket
 }
@@ -59,9 +53,7 @@ pub fn who(address: &str) -> String {
 pub fn reached(address: &str) -> Vec<String> {
     let answer = |client: UdpSocket| {
         // Callers poll, so a dropped datagram must not use up their patience.
-        client
-            .set_read_timeout(Some(Duration::from_millis(500)))
-            .unwrap();
+        client.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
         ask(&client).ok()
     };
     let names: BTreeSet<_> = (0..12).filter_map(|_| answer(connect(address))).collect();

@@ -12,10 +12,7 @@ const PAUSE: Duration = Duration::from_millis(20);
 /// Polls until `condition` holds, and fails the test if it never does.
 #[track_caller]
 pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
-    assert!(
-        holds_within(PATIENCE, condition),
-        "gave up waiting until {what}"
-    );
+    assert!(holds_within(PATIENCE, condition), "gave up waiting until {what}");
 }
 
 /// Polls until `observe` gives `expected`, and fails with the last value if it never does.
@@ -27,10 +24,7 @@ where
 {
     let mut last = None;
     if !holds_within(PATIENCE, || *last.insert(observe()) == expected) {
-        panic!(
-            "{what}: expected {expected:?}, last saw {:?}",
-            last.unwrap()
-        );
+        panic!("{what}: expected {expected:?}, last saw {:?}", last.unwrap());
     }
 }
 
