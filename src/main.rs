@@ -9,12 +9,15 @@ mod cluster;
 mod config;
 mod discovery;
 mod dns;
+mod handover;
+mod health;
 mod plan;
 mod pool;
 mod proxy;
 #[allow(unsafe_code)]
 mod sys;
 mod telemetry;
+mod tls;
 
 use std::io::Write;
 use std::process::ExitCode;

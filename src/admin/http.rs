@@ -1,7 +1,6 @@
-//! A small HTTP server that slow or numerous clients cannot tie up.
+//! A small HTTP server.
 
 use std::convert::Infallible;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,15 +12,11 @@ use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::Socket;
-use tokio::net::{TcpListener, UnixListener};
-use tokio::task::{AbortHandle, spawn_local};
-use tokio::time::{sleep, timeout};
-use tokio_util::either::Either;
 
-const MAX_CONNECTIONS: usize = 64;
+use super::accept::accept;
+
 const MAX_HEADER_BYTES: usize = 16 << 10;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
-const CONNECTION_LIFETIME: Duration = Duration::from_secs(60);
 
 pub type Response = hyper::Response<Full<Bytes>>;
 
@@ -47,30 +42,9 @@ pub async fn serve(
     socket: Arc<Socket>,
     answer: impl AsyncFn(Request<Incoming>) -> Response + Clone + 'static,
 ) {
-    // A copy has its own registration, which the task that this one replaces cannot take along.
-    let mut listener = loop {
-        match socket.try_clone().and_then(register) {
-            Ok(listener) => break listener,
-            Err(error) => wait_out(error).await,
-        }
-    };
-    let mut open: Vec<AbortHandle> = Vec::new();
-    loop {
-        let stream = match listener.accept().await {
-            Ok(Either::Left((stream, _))) => Either::Left(stream),
-            Ok(Either::Right((stream, _))) => Either::Right(stream),
-            Err(error) => {
-                wait_out(error).await;
-                continue;
-            }
-        };
-        // The oldest makes way, so that idle connections cannot keep a probe out.
-        open.retain(|task| !task.is_finished());
-        if open.len() >= MAX_CONNECTIONS {
-            open.remove(0).abort();
-        }
+    accept(socket, |stream| {
         let answer = answer.clone();
-        let connection = async move {
+        async move {
             let service =
                 service_fn(|request| async { Ok::<_, Infallible>(answer(request).await) });
             let mut server = http1::Builder::new();
@@ -78,26 +52,12 @@ pub async fn serve(
                 .timer(TokioTimer::new())
                 .header_read_timeout(HEADER_TIMEOUT)
                 .max_buf_size(MAX_HEADER_BYTES);
-            let connection = server
+            server
                 .keep_alive(false)
                 .half_close(true)
-                .serve_connection(TokioIo::new(stream), service);
-            let _ = timeout(CONNECTION_LIFETIME, connection).await;
-        };
-        open.push(spawn_local(connection).abort_handle());
-        tokio::task::yield_now().await;
-    }
-}
-
-fn register(socket: Socket) -> io::Result<Either<TcpListener, UnixListener>> {
-    if socket.local_addr()?.is_unix() {
-        UnixListener::from_std(socket.into()).map(Either::Right)
-    } else {
-        TcpListener::from_std(socket.into()).map(Either::Left)
-    }
-}
-
-async fn wait_out(error: io::Error) {
-    tracing::warn!("the admin server cannot accept: {error}");
-    sleep(Duration::from_millis(100)).await;
+                .serve_connection(TokioIo::new(stream), service)
+                .await
+        }
+    })
+    .await
 }

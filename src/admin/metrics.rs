@@ -4,7 +4,7 @@ use metrics::{counter, describe_counter};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use strum::VariantArray;
 
-use super::status::{BackendStatus, PoolStatus, Status};
+use super::status::{BackendStatus, PoolStatus, State, Status};
 use crate::plan::{Protocol, Role};
 use crate::proxy::{Cause, ConnectError, Side, Stats, Tally};
 use crate::telemetry::{Counter, Exposition, Kind};
@@ -29,9 +29,18 @@ pub fn registry() -> PrometheusHandle {
             "doorman_log_lines_dropped_total",
             "Log lines over the rate limit, or that the output had no room for.",
         ),
+        ("doorman_state_write_errors_total", "Failed attempts to write the state file."),
     ] {
         describe_counter!(name, help);
         counter!(name).absolute(0);
+    }
+    for (name, help) in [
+        ("doorman_reloads_total", "Reloads, by result."),
+        ("doorman_upgrades_total", "Upgrades that made this process, or that it tried and failed."),
+    ] {
+        describe_counter!(name, help);
+        counter!(name, "result" => "ok").absolute(0);
+        counter!(name, "result" => "failed").absolute(0);
     }
     handle
 }
@@ -40,6 +49,17 @@ pub fn render(registry: &PrometheusHandle, status: &Status) -> String {
     let mut out = Exposition::after(registry.render());
     listeners(&mut out, status);
     pools(&mut out, &status.pools);
+    out.family(
+        "doorman_cluster_view_age_seconds",
+        Kind::Gauge,
+        "Time since the API last vouched for the nodes known.",
+    );
+    for cluster in &status.clusters {
+        out.sample(
+            Exposition::labels(&[("cluster", &cluster.name), ("server", &cluster.server)]),
+            cluster.view_age_seconds,
+        );
+    }
     out.finish()
 }
 
@@ -47,7 +67,7 @@ type Labelled<'a> = (String, &'a Stats);
 
 fn listeners(out: &mut Exposition, status: &Status) {
     let all = status
-        .listeners
+        .stats
         .iter()
         .map(|stats| (Exposition::labels(&[("listener", &stats.name)]), &**stats));
     let all: Vec<Labelled> = all.collect();
@@ -159,6 +179,13 @@ fn pools(out: &mut Exposition, pools: &[PoolStatus]) {
         &|pool| pool.table_swaps,
     );
 
+    each_pool(
+        "doorman_pool_healthy",
+        Kind::Gauge,
+        "Members and backups that are healthy at every port.",
+        &|pool| pool.members.iter().filter(|member| member.healthy).count() as u64,
+    );
+
     let backends = pools.iter().flat_map(|pool| {
         pool.backends.iter().map(|backend| {
             let (protocol, node) =
@@ -189,4 +216,7 @@ fn pools(out: &mut Exposition, pools: &[PoolStatus]) {
         "Connections or sessions tried.",
         |it| it.total,
     );
+    each_backend("doorman_backend_up", Kind::Gauge, "1 if the backend is healthy.", |it| {
+        (it.state == State::Healthy).into()
+    });
 }

@@ -1,5 +1,7 @@
 //! The admin server: read-only HTTP routes for probes, Prometheus and people.
 
+mod accept;
+pub mod control;
 pub mod http;
 mod metrics;
 pub mod status;
@@ -15,12 +17,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::http::{Response, respond, text};
 use self::status::Status;
-use crate::plan::{AdminListener, AdminScope, Protocol};
+use crate::plan::{AdminListener, AdminScope, Problem, Protocol};
 use crate::proxy::Sockets;
 
 /// What the admin server asks of the control plane.
 pub enum Request {
     Status(oneshot::Sender<Status>),
+    Command(control::Command, oneshot::Sender<Result<String, Problem>>),
 }
 
 pub struct Admin {
@@ -35,11 +38,23 @@ struct Routes {
 }
 
 impl Admin {
-    pub fn new() -> (Self, mpsc::Receiver<Request>) {
-        let (requests, receiver) = mpsc::channel(16);
+    pub fn new(requests: mpsc::Sender<Request>) -> Self {
         let routes =
             Rc::new(Routes { ready: Cell::new(false), registry: metrics::registry(), requests });
-        (Self { routes, servers: Vec::new() }, receiver)
+        Self { routes, servers: Vec::new() }
+    }
+
+    pub fn stop_accepting(&mut self) {
+        self.servers.clear();
+    }
+
+    /// Whether requests are under way, once it has stopped accepting.
+    pub fn is_busy(&self) -> bool {
+        Rc::strong_count(&self.routes) > 1
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.routes.ready.get()
     }
 
     pub fn set_ready(&self, ready: bool) {
@@ -80,6 +95,12 @@ impl Routes {
             "/metrics" if metrics => {
                 let render = |status: &Status| metrics::render(&self.registry, status);
                 self.render_status("text/plain; version=0.0.4; charset=utf-8", render).await
+            }
+            "/api/status" if scope == AdminScope::Everything => {
+                self.render_status("application/json", |status| {
+                    serde_json::to_string(status).unwrap_or_default()
+                })
+                .await
             }
             _ => text(StatusCode::NOT_FOUND, "not found; try /healthz, /readyz or /metrics\n"),
         }

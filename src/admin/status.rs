@@ -1,38 +1,103 @@
 //! A snapshot of the running state, which everything shown to an operator is made from.
+//!
+//! It is also the body of `/api/status`, whose fields are a public interface.
 
 use std::sync::Arc;
 
-use crate::plan::{Protocol, Role};
+use serde::{Deserialize, Serialize};
+
+use crate::plan::{Balance, Protocol, Role};
 use crate::proxy::Stats;
 
+#[derive(Deserialize, Serialize)]
 pub struct Status {
-    pub listeners: Vec<Arc<Stats>>,
+    pub version: String,
+    pub pid: u32,
+    pub ready: bool,
+    pub listeners: Vec<ListenerStatus>,
     pub pools: Vec<PoolStatus>,
+    pub clusters: Vec<ClusterStatus>,
+    pub drains: Vec<String>,
+    #[serde(skip)]
+    pub stats: Vec<Arc<Stats>>,
 }
 
+#[derive(Deserialize, Serialize)]
+pub struct ListenerStatus {
+    pub name: String,
+    pub pools: Vec<Arc<str>>,
+    pub active: u64,
+    pub total: u64,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct PoolStatus {
     pub name: Arc<str>,
+    pub balance: Balance,
     pub table_swaps: u64,
     pub members: Vec<MemberStatus>,
     pub left_out: Vec<LeftOut>,
     pub backends: Vec<BackendStatus>,
 }
 
+#[derive(Deserialize, Serialize)]
 pub struct MemberStatus {
     pub name: Arc<str>,
     pub address: String,
     pub role: Role,
+    /// At every one of the pool's ports.
+    pub healthy: bool,
 }
 
+#[derive(Deserialize, Serialize)]
 pub struct LeftOut {
     pub name: Arc<str>,
     pub reason: String,
 }
 
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct BackendStatus {
     pub protocol: Protocol,
     pub address: String,
+    pub name: Arc<str>,
     pub node: Option<Arc<str>>,
+    pub role: Role,
+    pub weight: u32,
+    pub state: State,
+    pub state_age_seconds: u64,
+    pub reason: String,
     pub active: u32,
     pub total: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, strum::Display)]
+#[serde(rename_all = "camelCase")]
+#[strum(serialize_all = "camelCase")]
+pub enum State {
+    Healthy,
+    Checking,
+    Down,
+    Ejected,
+    #[strum(to_string = "on trial")]
+    Trial,
+    NotReady,
+    /// By hand.
+    Drained,
+    /// It has left its pool.
+    Draining,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterStatus {
+    pub name: String,
+    /// The context in use, which may be a spare.
+    pub context: String,
+    pub server: String,
+    pub watching: bool,
+    pub nodes: usize,
+    pub view_age_seconds: f64,
+    pub trouble: Option<String>,
 }

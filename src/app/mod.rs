@@ -1,35 +1,72 @@
-//! The control plane: applies plans, and keeps the tables in step with the cluster.
+//! The control plane: applies plans, and keeps the tables in step with the cluster and with health.
 //!
 //! It is one task on one thread, so nothing here needs a lock.
 
+mod commands;
+mod config_watch;
+mod drains;
 mod loops;
+mod memory;
+mod placed;
+mod pool;
 mod pools;
+mod shutdown;
+mod signals;
+mod start;
+mod state_dir;
 mod status;
 mod survey;
 
-use std::time::Duration;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
-use tokio::signal::unix::{SignalKind, signal};
+use futures::future::OptionFuture;
 use tokio::sync::mpsc;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::{MissedTickBehavior, interval, sleep_until, timeout};
 
 pub use survey::survey;
 
-use self::loops::OwnListeners;
+use self::commands::Upgrade;
+use self::config_watch::ConfigWatch;
+use self::drains::Drains;
+use self::memory::Memory;
 use self::pools::Pools;
-use crate::admin::status::Status;
-use crate::admin::{self, Admin};
+use self::shutdown::Shutdown;
+use self::signals::{Signals, Wish};
+use self::state_dir::StateDir;
+use crate::admin::control::{self, Command};
+use crate::admin::{Admin, Request};
 use crate::cluster::{Assignment, Chooser};
 use crate::discovery::Discovery;
+use crate::handover::Successor;
 use crate::plan::{Plan, Problem};
-use crate::proxy::{self, Proxy, Sockets};
+use crate::proxy::{Growth, Proxy, Sockets};
 
 const TICK: Duration = Duration::from_secs(1);
+const QUICK_TICK: Duration = Duration::from_millis(100);
+/// News of health that comes faster than this is taken in together.
+const RANK_GAP: Duration = Duration::from_millis(20);
+/// The names of two descriptors in the handover.
+const STATE_LOCK: &str = "lock";
+const CONTROL_SOCKET: &str = "control";
+
+/// Where plans come from.
+pub trait Origin {
+    /// While `running`, a blank file is taken for an accident and not for the defaults.
+    fn load(&mut self, running: bool) -> Result<Plan, Problem>;
+    fn file(&self) -> Option<PathBuf>;
+}
+
+pub struct Setup {
+    pub origin: Box<dyn Origin>,
+    pub threads: usize,
+    pub state_dir: Option<PathBuf>,
+}
 
 /// Runs `work` on the control plane's runtime.
 pub fn block_on<T>(work: impl Future<Output = Result<T, Problem>>) -> Result<T, Problem> {
     let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build();
+        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(64).build();
     let runtime = runtime.map_err(|error| Problem::new(format!("cannot start: {error}")))?;
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);
     // A credential plugin that hangs must not keep the process alive.
@@ -38,113 +75,159 @@ pub fn block_on<T>(work: impl Future<Output = Result<T, Problem>>) -> Result<T, 
 }
 
 /// Gives each pool its cluster. A kubeconfig that is not there yet is waited for, provided that
-/// some pool that needs it has fixed addresses to serve meanwhile.
-pub fn assign_clusters(chooser: &mut Chooser, plan: &Plan) -> Result<Assignment, Problem> {
+/// some pool that needs it has members to serve meanwhile.
+pub fn assign_clusters(
+    chooser: &mut Chooser,
+    plan: &Plan,
+    has_members: impl Fn(&str) -> bool,
+) -> Result<Assignment, Problem> {
     let assignment = chooser.assign(plan)?;
     let waiting = plan
         .pools
         .iter()
         .filter_map(|pool| Some((pool, assignment.get(&pool.name)?.as_ref().err()?)));
-    match waiting.clone().next() {
-        Some((_, problem)) if waiting.clone().all(|(pool, _)| pool.fixed.is_empty()) => {
-            Err(problem.clone())
+    if let Some((_, problem)) = waiting.clone().next() {
+        if waiting.clone().all(|(pool, _)| pool.fixed.is_empty() && !has_members(&pool.name)) {
+            return Err(problem.clone());
         }
-        Some((_, problem)) => {
-            tracing::warn!("{}; serving fixed addresses until there is one", problem.message);
-            Ok(assignment)
-        }
-        None => Ok(assignment),
+        tracing::warn!("{}; serving the members known so far until there is one", problem.message);
     }
+    Ok(assignment)
 }
 
 pub struct App {
+    origin: Box<dyn Origin>,
+    config_watch: ConfigWatch,
     plan: Plan,
-    threads: usize,
+
     chooser: Chooser,
     discovery: Discovery,
     pools: Pools,
-    own: OwnListeners,
+    drains: Drains,
+    ranked: Instant,
+    rank_due: Option<Instant>,
+
     sockets: Sockets,
     proxy: Proxy,
+
     admin: Admin,
-    requests: mpsc::Receiver<admin::Request>,
+    control: Option<control::Server>,
+    requests: mpsc::Receiver<Request>,
+    signals: Signals,
+
+    state_dir: Option<StateDir>,
+    memory: Memory,
+    memory_is_stale: bool,
+
+    successor: Successor,
+    upgrade: Option<Upgrade>,
+    shutdown: Option<Shutdown>,
 }
 
 impl App {
-    /// Returns once every listener is bound.
-    pub fn start(plan: Plan, threads: usize) -> Result<Self, Problem> {
-        let descriptors = proxy::raise_descriptor_limit();
-        let (admin, requests) = Admin::new();
-        let mut app = Self {
-            plan: Plan::default(),
-            threads,
-            chooser: Chooser::default(),
-            discovery: Discovery::new(),
-            pools: Pools::default(),
-            own: OwnListeners::default(),
-            sockets: Sockets::default(),
-            proxy: Proxy::start(threads, descriptors)
-                .map_err(|error| Problem::new(format!("cannot start workers: {error}")))?,
-            admin,
-            requests,
-        };
-        app.apply(plan)?;
-        app.plan.pools.iter().for_each(|pool| tracing::info!("pool {pool}"));
-        app.plan.listeners.iter().for_each(|listener| tracing::info!("listening on {listener}"));
-        app.plan
-            .admin
-            .iter()
-            .for_each(|admin| tracing::info!("admin server on http://{}", admin.bind));
-        let version = env!("CARGO_PKG_VERSION");
-        tracing::info!(
-            "Doorman {version} is ready; threads: {threads}, descriptor limit: {descriptors}"
-        );
-        Ok(app)
+    pub fn plan(&self) -> &Plan {
+        &self.plan
     }
 
     pub async fn run(mut self) -> Result<(), Problem> {
-        let listen = |kind| {
-            signal(kind).map_err(|error| Problem::new(format!("cannot handle signals: {error}")))
-        };
-        let (mut interrupt, mut terminate) =
-            (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-        let changed = self.discovery.changed.clone();
-        let mut tick = interval(TICK);
+        let (changed, alarm) = (self.discovery.changed.clone(), self.pools.alarm.clone());
+        let [mut tick, mut quick_tick] = [TICK, QUICK_TICK].map(interval);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        quick_tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
+            let rank_due = OptionFuture::from(self.rank_due.map(|due| sleep_until(due.into())));
+            // A signal during an upgrade waits for its outcome, which says whose it is to act on.
+            let steady = self.upgrade.is_none();
+            let upgrade =
+                OptionFuture::from(self.upgrade.as_mut().map(|upgrade| &mut upgrade.handover));
             tokio::select! {
                 () = changed.notified() => self.refresh(),
-                Some(request) = self.requests.recv() => self.answer(request),
+                () = alarm.notified() => self.rank_due = self.rank_due.into_iter().chain([self.ranked + RANK_GAP]).min(),
+                Some(()) = rank_due => self.rank(),
+                Some(request) = self.requests.recv() => self.answer(request).await,
                 _ = tick.tick() => self.tick(),
-                _ = interrupt.recv() => return Ok(()),
-                _ = terminate.recv() => return Ok(()),
+                _ = quick_tick.tick(), if steady && (self.plan.watch_config || self.shutdown.is_some()) => {
+                    let now = Instant::now();
+                    if self.shutdown.as_mut().is_some_and(|shutdown| shutdown.is_over(&self.proxy, now)) {
+                        break;
+                    }
+                    if self.plan.watch_config && self.config_watch.is_due(self.origin.file().as_deref(), now) {
+                        let _ = self.reload();
+                    }
+                }
+                wish = self.signals.next(), if steady => match wish {
+                    Wish::Reload => self.obey(Command::Reload, None).await,
+                    Wish::Upgrade => self.obey(Command::Upgrade, None).await,
+                    Wish::ReopenLogs => {}
+                    Wish::Finish if self.shutdown.is_none() => self.begin_shutdown(),
+                    Wish::Finish | Wish::Stop => break,
+                },
+                Some(outcome) = upgrade => {
+                    let outcome = outcome.unwrap_or_else(|error| Err(error.to_string()));
+                    if let Some(successor) = self.end_upgrade(outcome) {
+                        self.bow_out(successor).await;
+                        return Ok(());
+                    }
+                }
             }
         }
+        self.save().await;
+        tracing::info!("stopped");
+        Ok(())
     }
 
-    /// All or nothing: whatever can fail comes before the first change.
-    fn apply(&mut self, plan: Plan) -> Result<(), Problem> {
-        let assignment = assign_clusters(&mut self.chooser, &plan)?;
-        self.sockets = self.sockets.for_plan(&plan, self.threads)?;
+    /// Finishes the requests that this process had accepted, and passes on the signals that it got.
+    async fn bow_out(&mut self, successor: u32) {
+        let finish = async {
+            while self.admin.is_busy()
+                || self.control.as_ref().is_some_and(control::Server::is_busy)
+            {
+                match timeout(Duration::from_millis(2), self.requests.recv()).await {
+                    Ok(Some(Request::Status(reply))) => drop(reply.send(self.status())),
+                    Ok(Some(Request::Command(_, reply))) => {
+                        let _ = reply
+                            .send(Err(Problem::new("an upgrade has just ended").hint("try again")));
+                    }
+                    _ => {}
+                }
+            }
+        };
+        let _ = timeout(Duration::from_millis(250), finish).await;
+        self.signals.forward(successor);
+    }
+
+    /// All or nothing: binding is all that can fail, and it comes first.
+    fn apply(&mut self, plan: Plan, assignment: Assignment, growth: Growth) -> Result<(), Problem> {
+        self.sockets = self.sockets.for_plan(&plan, self.proxy.threads(), growth)?;
 
         self.discovery.follow(&plan, assignment);
-        self.own.set(&plan.listeners);
+        self.pools.own.set(&plan.listeners);
         self.pools.replan(&plan.pools);
         self.refresh();
-        self.proxy.serve(&plan.listeners, &self.sockets, |target| self.pools.balancer(target));
+        self.proxy.serve(&plan, &self.sockets, |target| self.pools.balancer(target));
         self.admin.serve(&plan.admin, &self.sockets);
         self.plan = plan;
         Ok(())
     }
 
     fn refresh(&mut self) {
-        self.pools.refresh(&self.discovery, &self.own);
-        self.admin.set_ready(self.pools.can_serve());
+        self.pools.refresh(&self.discovery);
+        self.rank();
+        self.admin.set_ready(self.pools.can_serve() && self.shutdown.is_none());
+        self.memory_is_stale = true;
+    }
+
+    fn rank(&mut self) {
+        self.rank_due = self.pools.rank(&self.drains);
+        self.ranked = Instant::now();
+        self.proxy.set_doubts(self.pools.has_doubts());
     }
 
     fn tick(&mut self) {
         self.pools.sweep();
-        if self.own.notice_addresses() {
+        self.proxy.sweep();
+        self.proxy.set_doubts(self.pools.has_doubts());
+        if self.pools.own.notice_addresses() {
             self.refresh();
         }
         if self.discovery.lacks_a_kubeconfig()
@@ -152,27 +235,31 @@ impl App {
         {
             self.discovery.follow(&self.plan, assignment);
         }
+        if self.upgrade.is_none() {
+            self.remember();
+        }
     }
 
-    fn answer(&mut self, request: admin::Request) {
-        match request {
-            admin::Request::Status(reply) => {
-                drop(
-                    reply.send(Status {
-                        listeners: self
-                            .proxy
-                            .listeners()
-                            .iter()
-                            .map(|listener| listener.stats.clone())
-                            .collect(),
-                        pools: self
-                            .pools
-                            .iter()
-                            .map(|pool| status::of_pool(pool, &self.discovery))
-                            .collect(),
-                    }),
-                )
+    fn remember(&mut self) {
+        if std::mem::take(&mut self.memory_is_stale) {
+            let memory = Memory::of(&self.pools, &self.discovery, &self.drains, &self.memory);
+            if let Some(state_dir) = &self.state_dir {
+                state_dir.remember(&memory);
             }
+            self.memory = memory;
+        }
+    }
+
+    /// Says whether the state file is now up to date.
+    async fn save(&mut self) -> bool {
+        self.remember();
+        OptionFuture::from(self.state_dir.as_ref().map(StateDir::flush)).await.unwrap_or(false)
+    }
+
+    async fn answer(&mut self, request: Request) {
+        match request {
+            Request::Status(reply) => drop(reply.send(self.status())),
+            Request::Command(command, reply) => self.obey(command, Some(reply)).await,
         }
     }
 }

@@ -1,23 +1,73 @@
 //! Describes the running state for the admin server and the command line.
 
-use super::pools::{Placed, Pool};
-use crate::admin::status::{BackendStatus, LeftOut, MemberStatus, PoolStatus};
+use std::collections::HashSet;
+
+use super::App;
+use super::placed::Placed;
+use super::pool::Pool;
+use crate::admin::status::{
+    BackendStatus, ClusterStatus, LeftOut, ListenerStatus, MemberStatus, PoolStatus, State, Status,
+};
 use crate::discovery::Discovery;
 use crate::plan::Protocol;
 
+impl App {
+    pub(super) fn status(&self) -> Status {
+        let listeners = self.proxy.listeners().iter().map(|listener| ListenerStatus {
+            name: listener.stats.name.clone(),
+            pools: listener.plan.routes.iter().map(|route| route.target.pool.clone()).collect(),
+            active: listener.stats.open(),
+            total: listener.stats.sum(|tally| &tally.opened),
+        });
+        let clusters = self.discovery.watches().map(|watch| {
+            let (view, context) = (watch.view(), watch.link.context(watch.link.attempt()));
+            ClusterStatus {
+                name: watch.link.cluster.name().into(),
+                context: context.name.clone(),
+                server: context.server.clone(),
+                watching: view.live,
+                nodes: view.objects.len(),
+                view_age_seconds: view.confirmed.unwrap_or(watch.started).elapsed().as_secs_f64(),
+                trouble: view.trouble.clone(),
+            }
+        });
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            ready: self.admin.is_ready(),
+            listeners: listeners.collect(),
+            pools: self.pools.iter().map(|pool| of_pool(pool, &self.discovery)).collect(),
+            clusters: clusters.collect(),
+            drains: self.drains.describe(),
+            stats: self.proxy.stats().cloned().collect(),
+        }
+    }
+}
+
 pub fn of_pool(pool: &Pool, discovery: &Discovery) -> PoolStatus {
     let unmatched = discovery
-        .roster(&pool.plan)
+        .roster(&pool.plan, &[])
         .left_out
         .into_iter()
         .map(|(name, reason)| (name, reason.to_string()));
+    let present = || pool.backends.values().filter(|placed| placed.departed.is_none());
+    let ailing: HashSet<_> = present()
+        .filter(|placed| placed.state != State::Healthy)
+        .map(|it| &it.member.address)
+        .collect();
     let members = pool.members.iter().map(|member| MemberStatus {
         name: member.name.clone(),
         address: member.address.to_string(),
         role: member.role,
+        healthy: !ailing.contains(&member.address),
     });
+    let shown = pool
+        .backends
+        .iter()
+        .filter(|(_, placed)| placed.departed.is_none() || placed.backend.active() > 0);
     PoolStatus {
         name: pool.plan.name.clone(),
+        balance: pool.plan.balance,
         table_swaps: pool.swaps,
         members: members.collect(),
         left_out: pool
@@ -27,19 +77,22 @@ pub fn of_pool(pool: &Pool, discovery: &Discovery) -> PoolStatus {
             .chain(unmatched)
             .map(|(name, reason)| LeftOut { name, reason })
             .collect(),
-        backends: pool
-            .backends
-            .iter()
-            .map(|((protocol, _), placed)| of_backend(*protocol, placed))
-            .collect(),
+        backends: shown.map(|((protocol, _), placed)| of_backend(*protocol, placed)).collect(),
     }
 }
 
-fn of_backend(protocol: Protocol, Placed { backend, member, .. }: &Placed) -> BackendStatus {
+fn of_backend(protocol: Protocol, placed: &Placed) -> BackendStatus {
+    let Placed { backend, member, .. } = placed;
     BackendStatus {
         protocol,
         address: backend.address.to_string(),
+        name: member.name.clone(),
         node: member.node.as_ref().map(|node| node.name.clone()),
+        role: member.role,
+        weight: member.weight.get(),
+        state: placed.state,
+        state_age_seconds: placed.since.elapsed().as_secs(),
+        reason: placed.reason(),
         active: backend.active(),
         total: backend.total(),
     }

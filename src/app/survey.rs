@@ -1,25 +1,27 @@
 //! Finds each pool's members once, binding nothing.
 
-use super::loops::OwnListeners;
 use super::pools::Pools;
 use super::status;
 use crate::admin::status::PoolStatus;
 use crate::cluster::Assignment;
 use crate::discovery::Discovery;
-use crate::plan::{Plan, Problem};
+use crate::plan::{self, Plan, Problem};
 
 pub async fn survey(plan: &Plan, assignment: Assignment) -> Result<Vec<PoolStatus>, Problem> {
     if let Some(Err(problem)) = assignment.values().find(|cluster| cluster.is_err()) {
         return Err(problem.clone());
     }
-    let (mut discovery, mut pools, mut own) =
-        (Discovery::new(), Pools::default(), OwnListeners::default());
+    let (mut discovery, mut pools) = (Discovery::new(), Pools::new());
     discovery.follow(plan, assignment);
-    pools.replan(&plan.pools);
-    own.set(&plan.listeners);
+    // Only the cluster and the resolver are asked, never a backend.
+    let unchecked = plan.pools.iter().map(|pool| plan::Pool { checking: None, ..pool.clone() });
+    pools.replan(&unchecked.collect::<Vec<_>>());
+    pools.own.set(&plan.listeners);
     loop {
-        pools.refresh(&discovery, &own);
-        if pools.iter().all(|pool| pool.answered) {
+        pools.refresh(&discovery);
+        if pools.iter().all(|pool| pool.answered)
+            && discovery.watches().all(|watch| watch.view().live)
+        {
             return Ok(pools.iter().map(|pool| status::of_pool(pool, &discovery)).collect());
         }
         for watch in discovery.watches() {

@@ -4,13 +4,13 @@ use std::fmt::Write;
 
 use super::Options;
 use crate::admin::status::PoolStatus;
-use crate::app;
+use crate::app::{self, Origin};
 use crate::cluster::Chooser;
 use crate::plan::Problem;
 
 pub fn run(options: &Options, live: bool) -> Result<(), Problem> {
-    let plan = options.load()?;
-    let assignment = app::assign_clusters(&mut Chooser::default(), &plan)?;
+    let plan = options.clone().load(false)?;
+    let assignment = app::assign_clusters(&mut Chooser::default(), &plan, |_| false)?;
     let found =
         if live { app::block_on(app::survey(&plan, assignment.clone()))? } else { Vec::new() };
 

@@ -2,24 +2,27 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use hyper::StatusCode;
 
 use super::Options;
 use crate::admin::http;
-use crate::app::{self, App};
+use crate::app::{self, App, Origin, Setup};
 use crate::config;
-use crate::plan::{Problem, Source};
+use crate::plan::{Plan, Problem, Source};
 
 pub fn run(options: Options) -> Result<(), Problem> {
     super::start_log(tracing::Level::INFO)?;
     app::block_on(async {
         let (config, port) = set_up()
             .map_err(|error| Problem::new(format!("cannot listen on loopback: {error}")))?;
+        // Only a directory that was named, since the usual one may hold a real Doorman's state.
+        let (threads, state_dir) = (options.threads(), options.named_state_dir());
         let plan = options.overrule(config::parse(&Source::new("<demo>", config))?)?;
-        let admin = plan.admin[0].bind.clone();
-        let app = App::start(plan, options.threads())?;
+        let app = App::start(Setup { origin: Box::new(Fixed(plan)), threads, state_dir })?;
+        let admin = &app.plan().admin[0].bind;
         crate::telemetry::log::flush();
         super::print(&format!(
             "\nDoorman is balancing over three backends. Try this a few times, in another terminal:\n\n    \
@@ -27,6 +30,22 @@ pub fn run(options: Options) -> Result<(), Problem> {
         ));
         app.run().await
     })
+}
+
+struct Fixed(Plan);
+
+impl Origin for Fixed {
+    fn load(&mut self, running: bool) -> Result<Plan, Problem> {
+        if running {
+            Err(Problem::new("the demo has no config to read again"))
+        } else {
+            Ok(self.0.clone())
+        }
+    }
+
+    fn file(&self) -> Option<PathBuf> {
+        None
+    }
 }
 
 /// Starts the backends, and returns a config for them and the port that it listens on.

@@ -3,13 +3,18 @@
 mod check;
 mod demo;
 mod options;
+mod remote;
 mod run;
+mod status;
+mod table;
 
 use std::io::{self, Write};
+use std::sync::Arc;
 
-use clap::{Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 
 use self::options::Options;
+use crate::admin::control;
 use crate::plan::Problem;
 
 /// A layer-4 load balancer for the edge of a Kubernetes cluster.
@@ -37,6 +42,29 @@ enum Command {
         #[arg(long)]
         live: bool,
     },
+    /// Show the running Doorman's listeners, pools and backends
+    Status {
+        /// Print what /api/status answers
+        #[arg(long)]
+        json: bool,
+    },
+    /// Have the running Doorman read its config again
+    Reload,
+    /// Hand every listener and connection to the binary now on disk
+    Upgrade,
+    /// Give a backend no new connections, until it is undrained
+    Drain(Backends),
+    /// Lift a drain
+    Undrain(Backends),
+}
+
+#[derive(Args)]
+struct Backends {
+    /// A node's name, an address, or an address and port
+    backend: String,
+    /// Only in this pool
+    #[arg(long, value_name = "NAME")]
+    pool: Option<Arc<str>>,
 }
 
 pub fn run() -> Result<(), Problem> {
@@ -45,6 +73,15 @@ pub fn run() -> Result<(), Problem> {
         Command::Run => run::run(options),
         Command::Demo => demo::run(options),
         Command::Check { live } => check::run(&options, live),
+        Command::Status { json } => status::run(&options, json),
+        Command::Reload => remote::run(&options, &control::Command::Reload),
+        Command::Upgrade => remote::run(&options, &control::Command::Upgrade),
+        Command::Drain(Backends { backend, pool }) => {
+            remote::run(&options, &control::Command::Drain { backend, pool })
+        }
+        Command::Undrain(Backends { backend, pool }) => {
+            remote::run(&options, &control::Command::Undrain { backend, pool })
+        }
     }
 }
 

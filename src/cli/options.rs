@@ -1,12 +1,16 @@
 //! The flags that every command takes, and the plan that they lead to.
 
+use std::env;
 use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::Args;
 
+use crate::app::Origin;
 use crate::config;
 use crate::plan::{AdminListener, AdminScope, Bind, Place, Plan, Problem, Source};
+
+pub const SYSTEM_STATE_DIR: &str = "/var/lib/doorman";
 
 #[derive(Args, Clone)]
 pub struct Options {
@@ -38,6 +42,10 @@ pub struct Options {
     #[arg(long, global = true, env = "DOORMAN_ADMIN", value_name = "ADDR")]
     pub admin: Option<Bind>,
 
+    /// Where the state file and the control socket are [default: $STATE_DIRECTORY, /var/lib/doorman for root, else ~/.local/state/doorman]
+    #[arg(long, global = true, env = "DOORMAN_STATE_DIR", value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+
     /// How many threads relay traffic [default: one for each core]
     #[arg(long, global = true, env = "DOORMAN_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
@@ -49,12 +57,17 @@ impl Options {
         self.threads.map_or_else(cores, usize::from)
     }
 
-    pub fn load(&self) -> Result<Plan, Problem> {
-        let source = match self.config.clone().or_else(config::find) {
-            Some(path) => Source::read(&path)?,
-            None => config::defaults(),
-        };
-        self.overrule(config::parse(&source)?)
+    pub fn named_state_dir(&self) -> Option<PathBuf> {
+        // systemd gives a list, for a unit with several.
+        self.state_dir.clone().or_else(|| env::split_paths(&set("STATE_DIRECTORY")?).next())
+    }
+
+    pub fn state_dir(&self) -> Option<PathBuf> {
+        self.named_state_dir().or_else(|| match set("XDG_STATE_HOME") {
+            _ if rustix::process::geteuid().is_root() => Some(SYSTEM_STATE_DIR.into()),
+            Some(states) => Some(PathBuf::from(states).join("doorman")),
+            None => Some(env::home_dir()?.join(".local/state/doorman")),
+        })
     }
 
     /// Puts the flags in the place of what the file says, and checks the result.
@@ -76,5 +89,30 @@ impl Options {
         }
         plan.validate()?;
         Ok(plan)
+    }
+}
+
+fn set(variable: &str) -> Option<std::ffi::OsString> {
+    env::var_os(variable).filter(|value| !value.is_empty())
+}
+
+impl Origin for Options {
+    fn load(&mut self, running: bool) -> Result<Plan, Problem> {
+        // Once a file has been found it stays the config, and its absence is an error.
+        self.config = self.file();
+        let source = self.config.as_deref().map_or_else(|| Ok(config::defaults()), Source::read)?;
+        if config::is_blank(&source) {
+            let path = source.path.display();
+            if running {
+                return Err(Problem::new(format!("{path} is empty"))
+                    .hint("write `{}` in it if you mean the defaults"));
+            }
+            tracing::warn!("{path} is empty, so the defaults apply");
+        }
+        self.overrule(config::parse(&source)?)
+    }
+
+    fn file(&self) -> Option<PathBuf> {
+        self.config.clone().or_else(config::find)
     }
 }

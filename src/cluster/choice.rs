@@ -28,6 +28,14 @@ struct Offer {
 }
 
 impl Chooser {
+    pub fn remembering(current: Vec<(Vec<PathBuf>, String)>) -> Self {
+        Self { current: current.into_iter().collect() }
+    }
+
+    pub fn remembered(&self) -> Vec<(Vec<PathBuf>, String)> {
+        self.current.clone().into_iter().collect()
+    }
+
     pub fn assign(&mut self, plan: &Plan) -> Result<Assignment, Problem> {
         let pools =
             plan.pools.iter().filter_map(|pool| Some((&pool.name, &pool.nodes.as_ref()?.cluster)));

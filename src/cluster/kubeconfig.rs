@@ -18,7 +18,7 @@ pub struct Context {
     /// None for the pod's own service account.
     pub files: Vec<PathBuf>,
     pub server: String,
-    /// A digest of the cluster's CA or, lacking one, of its address.
+    /// A digest of the cluster's CA (or, lacking one, its address) and its URL's path.
     pub cluster_id: String,
 }
 
@@ -128,7 +128,10 @@ pub fn list(files: &[impl AsRef<Path>]) -> String {
 }
 
 fn cluster_id(ca: Option<Vec<u8>>, server: &str) -> String {
+    // Rancher and other proxies front many clusters with one CA, and tell them apart by path.
+    let url = server.parse::<hyper::Uri>().unwrap_or_default();
     let mut identity = ca.unwrap_or_else(|| server.into());
+    identity.extend(url.path().trim_end_matches('/').bytes());
     identity.retain(|byte| !byte.is_ascii_whitespace());
     format!("{:032x}", xxh3_128(&identity))
 }

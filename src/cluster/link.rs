@@ -2,9 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::error::Error;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use kube::Client;
+use kube::{Client, Config};
 use tokio::time::timeout;
 
 use super::{Cluster, Context};
@@ -42,9 +43,35 @@ impl Link {
             return Ok(client);
         }
         let attempt = self.attempt();
-        let context = self.context(attempt).clone();
+        let client = self.build(Ok).await?;
+        if attempt.0 == self.failures.get() {
+            self.client.replace(Some(client.clone()));
+        }
+        Ok(client)
+    }
+
+    /// A client for the API server at `address`. It sends credentials only if that server's
+    /// certificate is from the cluster's own CA, and for the name that the kubeconfig uses.
+    pub async fn client_at(&self, address: SocketAddr) -> Result<Client, String> {
+        self.build(move |mut settings: Config| {
+            let has_own_ca = settings.root_cert.is_some() || settings.root_cert_file.is_some();
+            let name =
+                settings.cluster_url.host().map(|host| host.trim_matches(['[', ']']).to_owned());
+            settings.tls_server_name = settings.tls_server_name.or(name);
+            settings.cluster_url = format!("https://{address}").parse().map_err(|_| "not a URL")?;
+            (settings.accept_invalid_certs, settings.proxy_url) = (false, None);
+            if has_own_ca { Ok(settings) } else { Err("the kubeconfig names no CA".into()) }
+        })
+        .await
+    }
+
+    async fn build(
+        &self,
+        adjust: impl FnOnce(Config) -> Result<Config, String> + Send + 'static,
+    ) -> Result<Client, String> {
+        let context = self.context(self.attempt()).clone();
         let build = tokio::task::spawn_blocking(move || {
-            let mut settings = context.settings()?;
+            let mut settings = adjust(context.settings()?)?;
             settings.connect_timeout = Some(CONNECT_TIMEOUT);
             // Callers back off and change context themselves.
             settings.default_retry = false;
@@ -53,11 +80,7 @@ impl Link {
         let built = timeout(BUILD_TIMEOUT, build)
             .await
             .map_err(|_| "the credential plugin did not finish")?;
-        let client = built.map_err(|error| error.to_string())??;
-        if attempt.0 == self.failures.get() {
-            self.client.replace(Some(client.clone()));
-        }
-        Ok(client)
+        built.map_err(|error| error.to_string())?
     }
 
     /// The next client has fresh credentials, fresh connections and the next context.
@@ -73,7 +96,7 @@ impl Link {
 pub fn describe(error: &kube::Error) -> String {
     match error {
         kube::Error::Api(status) if status.code == 401 => {
-            "the API server rejects the credentials".into()
+            "the API server rejects the credentials (401 Unauthorized)".into()
         }
         kube::Error::Api(status) if status.code == 403 => {
             format!("{}; grant it as config/rbac.yaml does", status.message)

@@ -14,7 +14,7 @@ use crate::plan::{AddressType, Host, Weight};
 /// The cluster autoscaler's and Karpenter's marks on a node that they are about to delete.
 const LEAVING_TAINTS: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Node {
     pub name: Arc<str>,
     pub labels: BTreeMap<String, String>,

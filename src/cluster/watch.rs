@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::TryStreamExt;
+use futures::{AsyncBufReadExt, TryStreamExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::Client;
 use kube::core::Request;
@@ -47,6 +47,8 @@ pub struct View<T> {
     pub objects: BTreeMap<Arc<str>, Arc<T>>,
     /// When the API last vouched for this view, if it has yet.
     pub confirmed: Option<Instant>,
+    /// A watch is open, so changes arrive as they happen.
+    pub live: bool,
     pub trouble: Option<String>,
     /// Attempts that have failed since the last good one.
     pub failures: usize,
@@ -54,6 +56,7 @@ pub struct View<T> {
 
 pub struct Watch<T> {
     pub link: Rc<Link>,
+    pub started: Instant,
     view: Rc<RefCell<View<T>>>,
     _task: AbortOnDropHandle<()>,
 }
@@ -64,6 +67,7 @@ impl<T: Watched> Watch<T> {
         let view = Rc::new(RefCell::new(View {
             objects: known,
             confirmed: None,
+            live: false,
             trouble: None,
             failures: 0,
         }));
@@ -73,7 +77,12 @@ impl<T: Watched> Watch<T> {
             changed,
             api: Request::new(T::url_path()),
         };
-        Self { link, view, _task: AbortOnDropHandle::new(tokio::task::spawn_local(watcher.run())) }
+        Self {
+            link,
+            started: Instant::now(),
+            view,
+            _task: AbortOnDropHandle::new(tokio::task::spawn_local(watcher.run())),
+        }
     }
 
     pub fn view(&self) -> Ref<'_, View<T>> {
@@ -89,6 +98,10 @@ enum Error {
     Api(#[from] kube::Error),
     #[error("{0}")]
     Request(#[from] kube::core::request::Error),
+    #[error("the watch broke off: {0}")]
+    Broken(#[from] std::io::Error),
+    #[error("the answer makes no sense: {0}")]
+    Garbled(#[from] serde_json::Error),
     #[error("the API server does not answer")]
     Silent(#[from] tokio::time::error::Elapsed),
 }
@@ -115,6 +128,7 @@ impl<T: Watched> Watcher<T> {
             if started.elapsed() > CYCLE && self.view.borrow().failures == 0 {
                 backoff = FIRST_BACKOFF;
             }
+            let mut untried = false;
             // 410 only says that the server no longer has the changes since our version.
             if !matches!(&error, Error::Api(kube::Error::Api(status)) if status.code == 410) {
                 let context = self.link.context(attempt);
@@ -130,14 +144,14 @@ impl<T: Watched> Watcher<T> {
                     tracing::warn!("{trouble}");
                 }
                 (view.trouble, view.failures) = (Some(trouble), view.failures + 1);
+                view.live = false;
                 metrics::counter!("doorman_cluster_errors_total").increment(1);
                 self.changed.notify_one();
                 // A spare context that has not been tried yet is worth no wait.
-                if view.failures < self.link.cluster.contexts.len() {
-                    backoff = FIRST_BACKOFF;
-                }
+                untried = view.failures < self.link.cluster.contexts.len() && backoff < MAX_BACKOFF;
             }
-            sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            let wait = if untried { FIRST_BACKOFF } else { backoff };
+            sleep(wait.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
             backoff = MAX_BACKOFF.min(backoff * 2);
         }
     }
@@ -175,13 +189,16 @@ impl<T: Watched> Watcher<T> {
                 break page.metadata.resource_version.unwrap_or_default();
             }
         };
-        let before = self.view.replace(View {
-            objects,
-            confirmed: Some(Instant::now()),
-            trouble: None,
-            failures: 0,
-        });
-        if before.confirmed.is_none() || before.trouble.is_some() {
+        let mut view = self.view.borrow_mut();
+        (view.objects, view.confirmed) = (objects, Some(Instant::now()));
+        self.changed.notify_one();
+        Ok(version)
+    }
+
+    fn note_watching(&self) {
+        let mut view = self.view.borrow_mut();
+        if !view.live {
+            (view.live, view.trouble, view.failures) = (true, None, 0);
             let context = self.link.context(self.link.attempt());
             tracing::info!(
                 "watching {} through `{}` ({})",
@@ -189,17 +206,18 @@ impl<T: Watched> Watcher<T> {
                 context.name,
                 context.server
             );
+            self.changed.notify_one();
         }
-        self.changed.notify_one();
-        Ok(version)
     }
 
     async fn watch(&self, client: &Client, version: &mut String) -> Result<(), Error> {
         let request =
             self.api.watch(&WatchParams::default().timeout(CYCLE.as_secs() as u32), version)?;
-        let mut events = pin!(client.request_events::<T::Wire>(request).await?);
-        while let Some(event) = events.try_next().await? {
-            let (wire, exists) = match event {
+        // Not `request_events`, which hides a refusal until the stream is read.
+        let mut events = pin!(client.request_stream(request).await?.lines());
+        self.note_watching();
+        while let Some(line) = events.try_next().await? {
+            let (wire, exists) = match serde_json::from_str::<WatchEvent<T::Wire>>(&line)? {
                 WatchEvent::Added(wire) | WatchEvent::Modified(wire) => (wire, true),
                 WatchEvent::Deleted(wire) => (wire, false),
                 WatchEvent::Bookmark(bookmark) => {

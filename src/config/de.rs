@@ -59,6 +59,8 @@ pub struct At<T> {
 }
 
 const AT: &str = "$at";
+/// The serde name of a struct in which a key with nothing after it is not as good as no key.
+const FILLED: &str = "$filled";
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -193,7 +195,7 @@ impl<'de> Deserializer<'de> for &'de Node {
 
     fn deserialize_struct<V: Visitor<'de>>(
         self,
-        _: &str,
+        kind: &str,
         keys: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
@@ -205,6 +207,9 @@ impl<'de> Deserializer<'de> for &'de Node {
             let name = key.word("key", keys)?;
             if entries.iter().any(|(seen, _)| *seen == name) {
                 return Err(key.repeated(name));
+            }
+            if kind == FILLED && matches!(value.value, Value::Null) {
+                return Err(value.mismatch(&format!("a value for `{name}`")));
             }
             entries.push((name, value));
         }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::de::At;
-use super::values::{Count, DnsServer, LabelText, ListenIp, Parsed, PoolName, Span};
+use super::values::{Count, DnsServer, LabelText, ListenIp, Parsed, PoolName, Span, UrlPath, Wait};
 use crate::plan::{
-    AddressFamily, AddressType, Balance, Bind, Field, HostPort, Port, PortRange, Weight,
+    AddressFamily, AddressType, Balance, Bind, Field, HostPort, Network, Port, PortRange, Weight,
 };
 
 #[derive(Default, Deserialize)]
@@ -19,7 +19,11 @@ pub struct File {
     pub health: ExtraPort,
     pub metrics: ExtraPort,
     pub dns: Dns,
-    pub node_pools: Option<Vec<At<Pool>>>,
+    pub watch_config: Option<bool>,
+    pub shutdown_timeout: Option<Parsed<Wait>>,
+    pub max_connections: Option<Parsed<Count>>,
+    #[serde(deserialize_with = "present")]
+    pub node_pools: Option<At<Option<Vec<At<Pool>>>>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -67,6 +71,40 @@ pub struct Pool {
     pub connect_tries: Option<Parsed<Count>>,
     pub idle_timeout: Option<Parsed<Span>>,
     pub half_close_timeout: Option<Parsed<Span>>,
+    #[serde(default)]
+    pub health_check: At<HealthCheck>,
+    #[serde(default)]
+    pub ejection: Ejection,
+    pub slow_start: Option<Parsed<Span>>,
+    pub max_connections_per_backend: Option<Parsed<Count>>,
+    pub drain_timeout: Option<Parsed<Wait>>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct HealthCheck {
+    pub r#type: Option<CheckType>,
+    pub port: Option<Parsed<Port>>,
+    pub path: Option<Parsed<UrlPath>>,
+    pub host: Option<Parsed<HostPort>>,
+    pub interval: Option<Parsed<Span>>,
+    pub timeout: Option<Parsed<Span>>,
+    pub rise: Option<Parsed<Count>>,
+    pub fall: Option<Parsed<Count>>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CheckType {
+    Tcp,
+    Http,
+    Https,
+    None,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Ejection {
+    pub failures: Option<u32>,
+    pub time: Option<Parsed<Span>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -76,16 +114,16 @@ pub struct Cluster {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(default, rename = "$filled", rename_all = "camelCase")]
 pub struct Selector {
     pub labels: Labels,
     pub fields: Vec<At<FieldMatch>>,
-    pub roles: Vec<At<String>>,
-    pub not_roles: Vec<At<String>>,
+    pub roles: Option<At<Vec<String>>>,
+    pub not_roles: Option<At<Vec<String>>>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(default, rename = "$filled", rename_all = "camelCase")]
 pub struct Labels {
     pub selector: Parsed<LabelText>,
     /// A label with nothing after its colon has the empty value, as it does in Kubernetes.
@@ -129,6 +167,12 @@ pub struct TcpPort {
     pub src: Parsed<PortRange>,
     pub dest: Option<Parsed<PortRange>>,
     pub address: Option<Parsed<ListenIp>>,
+    pub max_connections: Option<Parsed<Count>>,
+    pub max_connections_per_client: Option<Parsed<Count>>,
+    #[serde(default, deserialize_with = "present")]
+    pub allow: Option<Vec<Parsed<Network>>>,
+    #[serde(default)]
+    pub deny: Vec<Parsed<Network>>,
 }
 
 #[derive(Deserialize)]
@@ -141,4 +185,16 @@ pub struct UdpPort {
     pub responses: Option<u32>,
     pub per_datagram: Option<bool>,
     pub max_sessions: Option<Parsed<Count>>,
+    pub max_sessions_per_client: Option<Parsed<Count>>,
+    #[serde(default, deserialize_with = "present")]
+    pub allow: Option<Vec<Parsed<Network>>>,
+    #[serde(default)]
+    pub deny: Vec<Parsed<Network>>,
+}
+
+/// Tells a key with nothing after it from one that is not there.
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
 }

@@ -2,7 +2,9 @@
 
 mod de;
 mod file;
+mod health;
 mod pools;
+mod ports;
 mod selectors;
 #[cfg(test)]
 mod tests;
@@ -12,6 +14,7 @@ mod values;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Deserialize;
 
@@ -21,6 +24,7 @@ use crate::plan::{AdminListener, AdminScope, Bind, Kubernetes, Place, Plan, Prob
 
 const DEFAULT_PATHS: [&str; 2] = ["/etc/doorman/doorman.yaml", "/etc/nginx/doorman.yaml"];
 const DEFAULT_ADMIN_PORT: u16 = 9190;
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The first of the usual config files that is there, readable or not.
 pub fn find() -> Option<PathBuf> {
@@ -34,12 +38,39 @@ pub fn defaults() -> Arc<Source> {
 }
 
 pub fn parse(source: &Arc<Source>) -> Result<Plan, Problem> {
+    lower(source).map_err(|problem| blame_odd_space(source, problem))
+}
+
+/// Text pasted from a web page may hold spaces that YAML takes for letters, and nobody can see.
+fn blame_odd_space(source: &Arc<Source>, problem: Problem) -> Problem {
+    let mut odd = source.text.match_indices(|c: char| c.is_whitespace() && !c.is_ascii());
+    let line = |place: &Place| place.excerpt().map_or(0, |excerpt| excerpt.line);
+    let near = |place: &Place| line(place).abs_diff(line(&problem.place)) <= 3;
+    match odd.by_ref().take(100).map(|(offset, _)| source.place(offset)).find(near) {
+        Some(place) => {
+            problem.hint(format!("{place} has a non-breaking space; type an ordinary one there"))
+        }
+        None => problem,
+    }
+}
+
+fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
     let mut file = read(source)?;
-    let mut plan = Plan::default();
+    let mut plan = Plan {
+        max_connections: values::count(&file.max_connections),
+        shutdown_timeout: file.shutdown_timeout.take().map_or(SHUTDOWN_TIMEOUT, |wait| wait.0.0),
+        watch_config: file.watch_config.unwrap_or(false),
+        ..Plan::default()
+    };
     let (pools_source, pools) = match file.node_pools.take() {
         Some(pools) => (source.clone(), pools),
         None => (defaults(), read(&defaults())?.node_pools.unwrap_or_default()),
     };
+    let pools = pools.value.ok_or_else(|| {
+        Problem::new("`nodePools` has nothing after it")
+            .at(&source.place(pools.offset))
+            .hint("leave it out for the default pools, or write `[]` for none")
+    })?;
     for pool in pools {
         pools::lower(&pools_source, pool, &mut plan)?;
     }
@@ -55,6 +86,15 @@ pub fn parse(source: &Arc<Source>) -> Result<Plan, Problem> {
         contexts: contexts.map(|it| (it.value, source.place(it.offset))).collect(),
     };
     Ok(plan)
+}
+
+/// Whether a file holds nothing but comments, as one does that is caught half written.
+pub fn is_blank(source: &Arc<Source>) -> bool {
+    source
+        .text
+        .lines()
+        .map(str::trim)
+        .all(|line| matches!(line, "" | "---") || line.starts_with('#'))
 }
 
 fn read(source: &Arc<Source>) -> Result<File, Problem> {

@@ -2,21 +2,13 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::de::At;
-use super::values::{ListenIp, Parsed, Span};
-use super::{beside, file, selectors};
+use super::values::{count, span};
+use super::{beside, file, health, ports, selectors};
 use crate::plan::{
-    Bind, ClusterChoice, Destination, FixedMember, Listener, Nodes, Place, Plan, Pool, PortRange,
-    Problem, Protocol, Role, Route, Source, Target,
+    ClusterChoice, FixedMember, Host, Nodes, Place, Plan, Pool, Problem, Role, Source,
 };
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-const CONNECT_TRIES: u32 = 3;
-const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(3600);
-const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_SESSIONS: u32 = 65_536;
 
 pub fn lower(source: &Arc<Source>, entry: At<file::Pool>, plan: &mut Plan) -> Result<(), Problem> {
     let At { offset, value: mut entry } = entry;
@@ -28,6 +20,11 @@ pub fn lower(source: &Arc<Source>, entry: At<file::Pool>, plan: &mut Plan) -> Re
         family: entry.address_family,
         destinations: Vec::new(),
         balance: entry.balance.unwrap_or_default(),
+        checking: health::checking(source, &entry.health_check)?,
+        ejection: health::ejection(&entry.ejection),
+        slow_start: span(&entry.slow_start),
+        max_per_backend: count(&entry.max_connections_per_backend),
+        drain_timeout: entry.drain_timeout.as_ref().map(|wait| wait.0.0),
         place,
     };
     let incomplete = |lack, hint| {
@@ -43,55 +40,22 @@ pub fn lower(source: &Arc<Source>, entry: At<file::Pool>, plan: &mut Plan) -> Re
         return Err(incomplete("ports", "add `tcpPorts` or `udpPorts`, such as `tcpPorts: [80]`"));
     }
 
-    let listener = |protocol,
-                    offset,
-                    src: PortRange,
-                    dest: &Option<Parsed<PortRange>>,
-                    ip: &Option<Parsed<ListenIp>>| {
-        let place = source.place(offset);
-        let dest = dest.as_ref().map_or(src, |dest| dest.0);
-        if dest.count() != 1 && dest.count() != src.count() {
-            return Err(Problem::new(format!("src {src} and dest {dest} differ in length"))
-                .at(&place)
-                .hint("make `dest` one port, or a range as long as `src`"));
-        }
-        let destination = Destination { protocol, ports: Some(dest) };
-        let route = Route {
-            target: Target { pool: pool.name.clone(), destination },
-            connect_timeout: span(&entry.connect_timeout).unwrap_or(CONNECT_TIMEOUT),
-            connect_tries: entry.connect_tries.as_ref().map_or(CONNECT_TRIES, |tries| tries.0.0),
-            idle_timeout: span(&entry.idle_timeout),
-            half_close_timeout: span(&entry.half_close_timeout).unwrap_or(HALF_CLOSE_TIMEOUT),
-            responses: None,
-            per_datagram: false,
-        };
-        let bind = Bind::Inet { ip: ip.as_ref().and_then(|ip| ip.0.0), ports: src };
-        Ok(Listener { protocol, bind, max_open: None, routes: vec![route], place })
-    };
-    let mut listeners = Vec::new();
-    for At { offset, value: port } in &entry.tcp_ports {
-        listeners.push(listener(Protocol::Tcp, *offset, port.src.0, &port.dest, &port.address)?);
-    }
-    for At { offset, value: port } in &entry.udp_ports {
-        let mut listener = listener(Protocol::Udp, *offset, port.src.0, &port.dest, &port.address)?;
-        listener.max_open = Some(port.max_sessions.as_ref().map_or(MAX_SESSIONS, |max| max.0.0));
-        let route = &mut listener.routes[0];
-        route.idle_timeout = Some(span(&port.idle_timeout).unwrap_or(UDP_IDLE_TIMEOUT));
-        route.responses = port.responses;
-        route.per_datagram = port.per_datagram.unwrap_or(false);
-        listeners.push(listener);
+    if !entry.udp_ports.is_empty()
+        && pool.fixed.iter().any(|it| matches!(it.address.host, Host::Unix(_)))
+    {
+        return Err(incomplete(
+            "way to send UDP to a Unix socket",
+            "give the Unix socket a pool with only `tcpPorts`",
+        ));
     }
 
+    let mut listeners = ports::lower(source, &pool.name, &entry)?;
     pool.destinations = listeners.iter().map(|it| it.routes[0].target.destination).collect();
     pool.destinations.sort();
     pool.destinations.dedup();
     plan.listeners.append(&mut listeners);
     plan.pools.push(pool);
     Ok(())
-}
-
-fn span(setting: &Option<Parsed<Span>>) -> Option<Duration> {
-    setting.as_ref().map(|span| span.0.0)
 }
 
 fn nodes(
@@ -106,7 +70,11 @@ fn nodes(
     let members = lower(&mut entry.node_selectors)?;
     let backups = lower(&mut entry.backup_selectors)?;
     if members.is_empty() && backups.is_empty() {
-        return Ok(None);
+        return entry.cluster.as_ref().map_or(Ok(None), |cluster| {
+            Err(Problem::new("`cluster` does nothing in a pool that selects no nodes")
+                .at(&source.place(cluster.offset))
+                .hint("add `nodeSelectors`, or remove it"))
+        });
     }
     let cluster = match entry.cluster.take() {
         Some(At { offset, value }) => ClusterChoice {

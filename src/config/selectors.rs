@@ -28,14 +28,13 @@ pub fn lower(source: &Arc<Source>, selector: Selector) -> Result<NodeSelector, P
         requirements.push(field(value).map_err(refuse(offset))?);
     }
     for (roles, negate) in [(selector.roles, false), (selector.not_roles, true)] {
-        if let Some(role) = roles.iter().find(|role| role.value.contains(['/', ',', ' '])) {
-            let message = format!("`{}` is not a role name such as `worker`", role.value);
-            return Err(refuse(role.offset)(message));
+        let Some(At { offset, value: roles }) = roles else { continue };
+        if roles.is_empty()
+            || roles.iter().any(|role| role.is_empty() || role.contains(['/', ',', ' ']))
+        {
+            return Err(refuse(offset)("expected role names, such as [worker, infra]".into()));
         }
-        if !roles.is_empty() {
-            let roles = roles.into_iter().map(|role| role.value).collect();
-            requirements.push(Requirement::Role { roles, negate });
-        }
+        requirements.push(Requirement::Role { roles, negate });
     }
     Ok(NodeSelector(requirements))
 }

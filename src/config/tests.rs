@@ -57,6 +57,11 @@ fn what_is_ambiguous_is_refused_at_its_line() {
         ("udpPorts: [{src: 1-3, dest: 1-2}]", "differ in length"),
         ("udpPorts: [53, {src: 50-60, address: '::1'}]", "clashes"),
         ("nodeSelectors: [~]", "found nothing"),
+        ("nodeSelectors: [{labels: }]", "found nothing"),
+        ("nodeSelectors: [{roles: []}]", "role names"),
+        ("udpPorts: [{src: 53, allow: []}]", "everyone or no one"),
+        ("balance:\u{a0}roundRobin", "non-breaking space"),
+        (&format!("balance: {}", "[".repeat(100_000)), "too deeply"),
         ("nodeSelectors: [{labels: !gpu }]", "quote text"),
         (
             "nodeSelectors: [{labels: {matchExpressions: [{key: a, operator: In}]}}]",

@@ -15,6 +15,8 @@ use crate::plan::{Problem, Source};
 /// Limits on a document with its aliases expanded.
 const MAX_VALUES: usize = 2_000_000;
 const MAX_TEXT_BYTES: usize = 32 << 20;
+const EXPANDED_TOO_FAR: &str = "aliases expand past the limit of 2,000,000 values or 32 MiB";
+const MAX_OPEN_BRACKETS: usize = 500;
 
 #[derive(Clone, Debug, Default)]
 pub struct Node {
@@ -41,6 +43,7 @@ impl Node {
 }
 
 pub fn parse(source: &Arc<Source>) -> Result<Node, Problem> {
+    refuse_the_unwieldy(source)?;
     let document = || serde_yaml::Deserializer::from_str(&source.text);
     let spent = Cell::new((0, 0));
     let walk = || {
@@ -51,7 +54,8 @@ pub fn parse(source: &Arc<Source>) -> Result<Node, Problem> {
             if matches!(node.value, Value::Null) {
                 continue;
             }
-            Fill { node: &mut node, source: &source.text, near: 0 }.deserialize(second)?;
+            Fill { node: &mut node, source: &source.text, copied: &Cell::new(0), near: 0 }
+                .deserialize(second)?;
             if found.is_some() {
                 return Ok(Err(node.offset));
             }
@@ -65,6 +69,23 @@ pub fn parse(source: &Arc<Source>) -> Result<Node, Problem> {
             .at(&source.place(offset))
             .hint("remove the `---` above this line")),
     }
+}
+
+/// The parser loads a whole document before any limit applies, in a time that grows with the
+/// square of its depth. Counting punctuation bounds both, and errs only on absurd files.
+fn refuse_the_unwieldy(source: &Arc<Source>) -> Result<(), Problem> {
+    let (mut marks, mut depth) = (0, 0usize);
+    for (offset, byte) in source.text.bytes().enumerate() {
+        marks += usize::from(b"[{,-?:".contains(&byte));
+        depth = (depth + usize::from(b"[{".contains(&byte)))
+            .saturating_sub(usize::from(b"]}".contains(&byte)));
+        if marks > MAX_VALUES || depth > MAX_OPEN_BRACKETS {
+            return Err(Problem::new("the file has too many values, or nests them too deeply")
+                .at(&source.place(offset))
+                .hint("the limits are 2,000,000 values and 500 open brackets"));
+        }
+    }
+    Ok(())
 }
 
 fn syntax_problem(source: &Arc<Source>, error: &serde_yaml::Error) -> Problem {
@@ -94,7 +115,7 @@ impl Shape<'_> {
         let (values, bytes) = self.spent.get();
         self.spent.set((values + 1, bytes + text_bytes));
         if values > MAX_VALUES || bytes > MAX_TEXT_BYTES {
-            return Err(E::custom("aliases expand past the limit of 2,000,000 values or 32 MiB"));
+            return Err(E::custom(EXPANDED_TOO_FAR));
         }
         Ok(Node { offset: 0, value })
     }
@@ -165,6 +186,7 @@ impl<'de> Visitor<'de> for Shape<'_> {
 struct Fill<'a> {
     node: &'a mut Node,
     source: &'a str,
+    copied: &'a Cell<usize>,
     /// The offset of what came before, for a value that has no slice of the source to point at.
     near: usize,
 }
@@ -191,6 +213,10 @@ impl<'de> Visitor<'de> for Fill<'_> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
+        self.copied.set(self.copied.get() + text.len());
+        if self.copied.get() > MAX_TEXT_BYTES {
+            return Err(E::custom(EXPANDED_TOO_FAR));
+        }
         let offset = text.as_ptr().addr().wrapping_sub(self.source.as_ptr().addr());
         if offset < self.source.len() {
             self.node.offset = offset;
@@ -202,7 +228,12 @@ impl<'de> Visitor<'de> for Fill<'_> {
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut access: A) -> Result<(), A::Error> {
         if let Value::List(items) = &mut self.node.value {
             for node in items.iter_mut() {
-                access.next_element_seed(Fill { node, source: self.source, near: self.near })?;
+                access.next_element_seed(Fill {
+                    node,
+                    source: self.source,
+                    copied: self.copied,
+                    near: self.near,
+                })?;
                 self.near = node.offset;
             }
             self.node.offset = items.first().map_or(self.near, |first| first.offset);
@@ -213,9 +244,19 @@ impl<'de> Visitor<'de> for Fill<'_> {
     fn visit_map<A: MapAccess<'de>>(mut self, mut access: A) -> Result<(), A::Error> {
         if let Value::Map(entries) = &mut self.node.value {
             for (key, node) in entries.iter_mut() {
-                access.next_key_seed(Fill { node: key, source: self.source, near: self.near })?;
+                access.next_key_seed(Fill {
+                    node: key,
+                    source: self.source,
+                    copied: self.copied,
+                    near: self.near,
+                })?;
                 self.near = key.offset;
-                access.next_value_seed(Fill { node, source: self.source, near: self.near })?;
+                access.next_value_seed(Fill {
+                    node,
+                    source: self.source,
+                    copied: self.copied,
+                    near: self.near,
+                })?;
             }
             self.node.offset = entries.first().map_or(self.near, |(first, _)| first.offset);
             merge(entries).map_err(de::Error::custom)?;

@@ -22,17 +22,44 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Parsed<T> {
     }
 }
 
-/// A length of time above zero: `500ms`, `2s`, `1h30m`.
+/// A length of time: `0`, `500ms`, `2s`, `1h30m`.
+pub struct Wait(pub Duration);
+
+impl FromStr for Wait {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match humantime::parse_duration(&text.to_ascii_lowercase()) {
+            Ok(wait) if wait <= MAX_DURATION => Ok(Self(wait)),
+            Ok(_) => Err(format!("`{text}` is more than 10 years")),
+            Err(_) => Err(format!("`{text}` is not a time with a unit, such as 500ms, 2s or 5m")),
+        }
+    }
+}
+
+/// A length of time above zero.
 pub struct Span(pub Duration);
 
 impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match humantime::parse_duration(&text.to_ascii_lowercase()) {
-            Ok(span) if span >= Duration::from_millis(1) && span <= MAX_DURATION => Ok(Self(span)),
-            Ok(_) => Err(format!("`{text}` is not a time from 1ms to 10 years")),
-            Err(_) => Err(format!("`{text}` is not a time with a unit, such as 500ms, 2s or 5m")),
+        match text.parse()? {
+            Wait(span) if span >= Duration::from_millis(1) => Ok(Self(span)),
+            Wait(_) => Err(format!("`{text}` is less than 1ms; leave the key out for its default")),
+        }
+    }
+}
+
+pub struct UrlPath(pub String);
+
+impl FromStr for UrlPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse::<hyper::http::uri::PathAndQuery>() {
+            Ok(_) if text.starts_with('/') => Ok(Self(text.to_owned())),
+            _ => Err(format!("`{text}` is not a URL's path, such as /healthz")),
         }
     }
 }
@@ -57,7 +84,9 @@ impl FromStr for PoolName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let allowed = |c: char| c.is_alphanumeric() || "-_. ".contains(c);
+        let allowed = |c: char| {
+            c.is_ascii_alphanumeric() || "-_. ".contains(c) || (c > '\u{a0}' && !c.is_whitespace())
+        };
         if text.is_empty() || text.len() > 253 || !text.chars().all(allowed) {
             return Err(format!(
                 "`{text}` is not a pool name of letters, digits, `-`, `_` and `.`"
@@ -105,4 +134,12 @@ impl FromStr for LabelText {
     fn from_str(text: &str) -> Result<Self, String> {
         Requirement::parse_labels(text).map(Self)
     }
+}
+
+pub fn span(setting: &Option<Parsed<Span>>) -> Option<Duration> {
+    setting.as_ref().map(|span| span.0.0)
+}
+
+pub fn count(setting: &Option<Parsed<Count>>) -> Option<u32> {
+    setting.as_ref().map(|count| count.0.0)
 }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use tokio::sync::Notify;
 
-pub use roster::{Member, Reason, Roster};
+pub use roster::{Member, Roster};
 
 use self::names::Names;
 use crate::cluster::{Assignment, Cluster, Link, Node, Watch};
@@ -35,7 +35,13 @@ impl Discovery {
     }
 
     /// Watches exactly the assigned clusters. One that was watched before keeps its view.
-    pub fn follow(&mut self, plan: &Plan, assignment: Assignment) {
+    pub fn follow(&mut self, plan: &Plan, mut assignment: Assignment) {
+        // A kubeconfig that has gone, perhaps only while it is rewritten, takes no cluster along.
+        for (pool, cluster) in assignment.iter_mut().filter(|(_, cluster)| cluster.is_err()) {
+            if let Some(before @ Ok(_)) = self.assignment.remove(pool) {
+                *cluster = before;
+            }
+        }
         let mut wanted: HashMap<&str, Cluster> = HashMap::new();
         for cluster in
             plan.pools.iter().filter_map(|pool| assignment.get(&pool.name)?.as_ref().ok())
@@ -70,22 +76,19 @@ impl Discovery {
         self.watches.values()
     }
 
-    fn watch_of(&self, pool: &Pool) -> Option<&Watch<Node>> {
+    pub fn watch_of(&self, pool: &Pool) -> Option<&Watch<Node>> {
         self.watches.get(&self.assignment.get(&pool.name)?.as_ref().ok()?.id)
     }
 
-    pub fn roster<'a>(&self, pool: &'a Pool) -> Roster<'a> {
+    /// Where there is no news yet, of a cluster or a name, the `last` members stand.
+    pub fn roster<'a>(&self, pool: &'a Pool, last: &[Member]) -> Roster<'a> {
         let view = self.watch_of(pool).map(Watch::view);
         let nodes = view.iter().flat_map(|view| view.objects.values());
-        Roster::new(pool, nodes, |name| self.names.get(name, pool.family))
-    }
-
-    /// Whether every source of a pool's members has been heard from.
-    pub fn has_answered(&self, pool: &Pool, roster: &Roster) -> bool {
-        let listed = self.watch_of(pool).is_some_and(|watch| watch.view().confirmed.is_some());
-        let resolving =
-            roster.left_out.iter().any(|(_, reason)| matches!(reason, Reason::Resolving));
-        (listed || pool.nodes.is_none()) && !resolving
+        let listed =
+            view.as_ref().is_some_and(|view| view.confirmed.is_some() || !view.objects.is_empty());
+        let mut roster = Roster::new(pool, nodes, |name| self.names.get(name, pool.family));
+        roster.fill_gaps(last, listed || pool.nodes.is_none());
+        roster
     }
 
     /// To be called after asking for every pool's roster.

@@ -1,5 +1,6 @@
 //! Works out a pool's members from nodes, fixed addresses and DNS answers. Does no I/O.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -19,6 +20,13 @@ pub struct Member {
     pub address: HostPort,
     pub weight: Weight,
     pub role: Role,
+}
+
+impl Member {
+    /// False for a node that is NotReady, or about to be deleted.
+    pub fn is_ready(&self) -> bool {
+        self.node.as_ref().is_none_or(|node| node.ready && !node.leaving)
+    }
 }
 
 impl fmt::Display for Member {
@@ -63,6 +71,8 @@ impl fmt::Display for Reason<'_> {
 pub struct Roster<'a> {
     pub members: Vec<Member>,
     pub left_out: Vec<(Arc<str>, Reason<'a>)>,
+    /// Every source of members has been heard from.
+    pub answered: bool,
 }
 
 impl<'a> Roster<'a> {
@@ -108,6 +118,22 @@ impl<'a> Roster<'a> {
             }
         }
         roster
+    }
+
+    pub(super) fn fill_gaps(&mut self, last: &[Member], nodes_listed: bool) {
+        let resolving = self.left_out.iter().any(|(_, reason)| matches!(reason, Reason::Resolving));
+        self.answered = nodes_listed && !resolving;
+        let unresolved = self
+            .left_out
+            .iter()
+            .filter(|(_, reason)| matches!(reason, Reason::Resolving | Reason::Unresolved(_)));
+        let unresolved: HashSet<_> = unresolved.map(|(name, _)| name).collect();
+        // A reload that puts a name in the place of an address must not leave a moment with neither.
+        let between = resolving && self.members.is_empty();
+        let stands = |member: &&Member| {
+            between || unresolved.contains(&member.name) || (member.node.is_some() && !nodes_listed)
+        };
+        self.members.extend(last.iter().filter(stands).cloned());
     }
 }
 

@@ -1,10 +1,12 @@
 //! Addresses: as people write them, and as sockets take them.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{AddrParseError, IpAddr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
+
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use super::Port;
 
@@ -12,7 +14,9 @@ use super::Port;
 const MAX_UNIX_PATH: usize = 107;
 
 /// One end of a connection or a session.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr,
+)]
 pub enum Address {
     Inet(SocketAddr),
     Unix(Arc<Path>),
@@ -44,6 +48,17 @@ impl From<SocketAddr> for Address {
     fn from(mut address: SocketAddr) -> Self {
         address.set_ip(address.ip().to_canonical());
         Self::Inet(address)
+    }
+}
+
+impl FromStr for Address {
+    type Err = AddrParseError;
+
+    fn from_str(text: &str) -> Result<Self, AddrParseError> {
+        match text.strip_prefix("unix:") {
+            Some(path) => Ok(Self::Unix(Path::new(path).into())),
+            None => text.parse().map(Self::Inet),
+        }
     }
 }
 
@@ -94,7 +109,9 @@ impl fmt::Display for Host {
 }
 
 /// A host, with or without a port.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr,
+)]
 pub struct HostPort {
     pub host: Host,
     pub port: Option<u16>,

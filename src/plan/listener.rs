@@ -7,9 +7,15 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Destination, Host, HostPort, Place, Port, PortRange};
+use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
+use super::{Access, Destination, Host, HostPort, Place, Port, PortRange};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize, strum::Display,
+)]
+#[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Protocol {
     Tcp,
@@ -22,12 +28,27 @@ pub struct Listener {
     pub bind: Bind,
     /// The most connections or sessions open at once.
     pub max_open: Option<u32>,
+    pub max_per_client: Option<u32>,
+    pub access: Option<Arc<Access>>,
     /// Never empty. The first is the default.
     pub routes: Vec<Route>,
     pub place: Place,
 }
 
 impl Listener {
+    /// A listener that lets everyone in.
+    pub fn new(protocol: Protocol, bind: Bind, route: Route) -> Self {
+        Self {
+            protocol,
+            bind,
+            max_open: None,
+            max_per_client: None,
+            access: None,
+            routes: vec![route],
+            place: Place::default(),
+        }
+    }
+
     /// What logs and metrics call this listener: `tcp/*:80`.
     pub fn name(&self) -> String {
         format!("{}/{}", self.protocol, self.bind)
@@ -55,6 +76,20 @@ pub struct Route {
     pub per_datagram: bool,
 }
 
+impl Route {
+    pub fn new(target: Target) -> Self {
+        Self {
+            target,
+            connect_timeout: Duration::from_secs(2),
+            connect_tries: 3,
+            idle_timeout: None,
+            half_close_timeout: Duration::from_secs(3600),
+            responses: None,
+            per_datagram: false,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     pub pool: Arc<str>,
@@ -76,7 +111,9 @@ impl fmt::Display for Target {
 }
 
 /// What a listener binds.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr,
+)]
 pub enum Bind {
     /// With no `ip`, every IPv4 and IPv6 address; `0.0.0.0` and `::` are one family each.
     Inet {

@@ -2,7 +2,9 @@
 //!
 //! Every kind of configuration lowers to a [`Plan`], and the rest of the program sees nothing else.
 
+mod access;
 mod address;
+mod health;
 mod listener;
 mod pool;
 mod ports;
@@ -13,8 +15,11 @@ mod source;
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
+pub use access::{Access, Network};
 pub use address::{Address, Host, HostPort};
+pub use health::{Checking, Ejection, Probe, ProbeKind, Schedule};
 pub use listener::{Bind, Listener, Protocol, Route, Target};
 pub use pool::{
     AddressFamily, AddressType, Balance, ClusterChoice, Destination, FixedMember, Nodes, Pool,
@@ -31,6 +36,10 @@ pub struct Plan {
     pub admin: Vec<AdminListener>,
     /// Empty for those of `/etc/resolv.conf`.
     pub dns_servers: Vec<SocketAddr>,
+    /// `None` for as many as the descriptor limit allows.
+    pub max_connections: Option<u32>,
+    pub shutdown_timeout: Duration,
+    pub watch_config: bool,
     pub pools: Vec<Pool>,
     pub listeners: Vec<Listener>,
 }

@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::{HostPort, NodeSelector, Place, PortRange, Protocol};
+use super::{Checking, Ejection, HostPort, NodeSelector, Place, PortRange, Protocol};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
@@ -19,7 +20,32 @@ pub struct Pool {
     pub family: Option<AddressFamily>,
     pub destinations: Vec<Destination>,
     pub balance: Balance,
+    pub checking: Option<Checking>,
+    pub ejection: Option<Ejection>,
+    pub slow_start: Option<Duration>,
+    pub max_per_backend: Option<u32>,
+    pub drain_timeout: Option<Duration>,
     pub place: Place,
+}
+
+impl Pool {
+    /// A pool with no members, no ports and nothing switched on.
+    pub fn empty(name: Arc<str>) -> Self {
+        Self {
+            name,
+            nodes: None,
+            fixed: Vec::new(),
+            family: None,
+            destinations: Vec::new(),
+            balance: Balance::default(),
+            checking: None,
+            ejection: None,
+            slow_start: None,
+            max_per_backend: None,
+            drain_timeout: None,
+            place: Place::default(),
+        }
+    }
 }
 
 impl fmt::Display for Pool {
@@ -72,14 +98,17 @@ pub struct FixedMember {
     pub role: Role,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize, strum::Display,
+)]
+#[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Role {
     Member,
     Backup,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, strum::Display)]
 #[serde(rename_all = "camelCase")]
 #[strum(serialize_all = "camelCase")]
 pub enum Balance {
@@ -121,6 +150,10 @@ pub struct Weight(u32);
 
 impl Weight {
     const MAX: u32 = 1_000_000;
+
+    pub fn saturating(weight: u32) -> Self {
+        Self(weight.clamp(1, Self::MAX))
+    }
 
     pub fn get(self) -> u32 {
         self.0

@@ -26,6 +26,18 @@ impl Problem {
     pub fn hint(self, hint: impl fmt::Display) -> Self {
         Self { hint: Some(hint.to_string()), ..self }
     }
+
+    /// The message, with its file and line if it has them.
+    pub fn located(&self) -> String {
+        match self.place.excerpt() {
+            Some(_) => format!("{}: {}", self.place, self.message),
+            None => self.message.clone(),
+        }
+    }
+
+    pub fn in_one_line(&self) -> String {
+        self.located() + &self.hint.as_ref().map(|hint| format!(" ({hint})")).unwrap_or_default()
+    }
 }
 
 impl fmt::Display for Problem {

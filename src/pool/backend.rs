@@ -1,28 +1,56 @@
-//! A backend: one member of one pool at one port, with counts that outlast tables and reloads.
+//! A backend: one member of one pool at one port, with state that outlasts tables and reloads.
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 
+use tokio::sync::Notify;
+
+use super::gate::Gate;
 use crate::plan::Address;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BackendId(u64);
+
+/// What the workers are to do with the connections and sessions that a backend already has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[repr(u8)]
+pub enum Hold {
+    Keep,
+    /// It has left its pool, maybe for good: move the sessions that it has stopped answering.
+    Leaving,
+    /// It looks dead: end the connections that it has stopped acknowledging.
+    Doubt,
+    /// It looks dead and others do not: also move the sessions that it is not answering.
+    Desert,
+    /// Its drain has timed out: end them all.
+    Cut,
+}
 
 #[derive(Debug)]
 pub struct Backend {
     pub id: BackendId,
     /// For a range of ports, the first.
     pub address: Address,
+    pub gate: Gate,
+    hold: AtomicU8,
     active: AtomicU32,
     total: AtomicU64,
 }
 
 impl Backend {
-    pub fn new(address: Address) -> Arc<Self> {
+    /// `alarm` rings when a worker moves its gate.
+    pub fn new(address: Address, alarm: Arc<Notify>) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = BackendId(NEXT_ID.fetch_add(1, Relaxed));
-        Arc::new(Self { id, address, active: 0.into(), total: 0.into() })
+        Arc::new(Self {
+            id,
+            address,
+            gate: Gate::new(alarm),
+            hold: 0.into(),
+            active: 0.into(),
+            total: 0.into(),
+        })
     }
 
     /// Connections or sessions open now, and attempts under way.
@@ -32,6 +60,14 @@ impl Backend {
 
     pub fn total(&self) -> u64 {
         self.total.load(Relaxed)
+    }
+
+    pub fn hold(&self) -> Hold {
+        Hold::from_repr(self.hold.load(Relaxed)).unwrap_or(Hold::Keep)
+    }
+
+    pub fn set_hold(&self, hold: Hold) {
+        self.hold.store(hold as u8, Relaxed);
     }
 }
 
@@ -44,6 +80,16 @@ impl Claim {
         backend.active.fetch_add(1, Relaxed);
         backend.total.fetch_add(1, Relaxed);
         Self(backend.clone())
+    }
+
+    /// A claim, unless the backend has `most` already.
+    pub(super) fn within(backend: &Arc<Backend>, most: u32) -> Option<Self> {
+        backend
+            .active
+            .fetch_update(Relaxed, Relaxed, |active| (active < most).then(|| active + 1))
+            .ok()?;
+        backend.total.fetch_add(1, Relaxed);
+        Some(Self(backend.clone()))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Backends, and the immutable tables that workers pick them from.
 
 mod backend;
+mod gate;
 mod order;
 mod table;
 #[cfg(test)]
@@ -12,8 +13,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 
-pub use backend::{Backend, BackendId, Claim};
-pub use table::{Entry, Table};
+pub use backend::{Backend, BackendId, Claim, Hold};
+pub use gate::Position;
+pub use table::{Entry, Layout, Miss, Table};
 
 use crate::plan::Address;
 
@@ -42,11 +44,8 @@ impl Balancer {
         self.table.store(Arc::new(table));
     }
 
-    pub fn pick(&self, request: &Request) -> Option<(Claim, Address)> {
-        let table = self.table.load();
-        table
-            .pick(request, || self.turn.fetch_add(1, Relaxed))
-            .map(|entry| entry.claim(request.port))
+    pub fn pick(&self, request: &Request) -> Result<(Claim, Address), Miss> {
+        self.table.load().pick(request, || self.turn.fetch_add(1, Relaxed))
     }
 
     /// The backend whose turn it is, for balancing datagrams one by one. Writes nothing shared.

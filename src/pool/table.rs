@@ -1,5 +1,6 @@
 //! A table: backends in tiers, and the balancing methods that pick among them.
 
+use std::cell::Cell;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -19,23 +20,24 @@ pub struct Entry {
     /// The member named its port, so a route's destination does not move it.
     pub own_port: bool,
     pub weight: u32,
+    pub max_active: u32,
 }
 
 impl PartialEq for Entry {
     fn eq(&self, other: &Self) -> bool {
-        (self.backend.id, self.own_port, self.weight)
-            == (other.backend.id, other.own_port, other.weight)
+        let key = |it: &Self| (it.backend.id, it.own_port, it.weight, it.max_active);
+        key(self) == key(other)
     }
 }
 
 impl Entry {
     /// Counts a connection or session, and says where it goes for a route that asks for `port`.
-    pub fn claim(&self, port: Option<u16>) -> (Claim, Address) {
+    pub fn claim(&self, port: Option<u16>) -> Option<(Claim, Address)> {
         let address = match port {
             Some(port) if !self.own_port => self.backend.address.with_port(port),
             _ => self.backend.address.clone(),
         };
-        (Claim::new(&self.backend), address)
+        Some((Claim::within(&self.backend, self.max_active)?, address))
     }
 
     fn is_lighter_than(&self, other: &Self) -> bool {
@@ -54,6 +56,31 @@ impl Entry {
     }
 }
 
+/// What a table is made from.
+#[derive(Default)]
+pub struct Layout {
+    pub balance: Balance,
+    /// Backends that are thought to work, best tier first.
+    pub sound: Vec<Vec<Entry>>,
+    /// Those that are tried only when no sound one is left.
+    pub last_resort: Vec<Vec<Entry>>,
+}
+
+impl Layout {
+    fn tiers(&self) -> impl Iterator<Item = (bool, &Vec<Entry>)> {
+        let sound = self.sound.iter().map(|entries| (true, entries));
+        let tiers = sound.chain(self.last_resort.iter().map(|entries| (false, entries)));
+        tiers.filter(|(_, entries)| !entries.is_empty())
+    }
+}
+
+/// Why a pick found no backend.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Miss {
+    NoneLeft,
+    AllFull,
+}
+
 /// A pick takes the first tier that has a backend left to try.
 #[derive(Default)]
 pub struct Table {
@@ -63,57 +90,77 @@ pub struct Table {
 
 /// Never empty.
 struct Tier {
+    sound: bool,
     entries: Vec<Entry>,
     order: Box<[u32]>,
 }
 
 impl Table {
-    pub fn new(balance: Balance, tiers: Vec<Vec<Entry>>) -> Self {
-        let tiers = tiers.into_iter().filter(|entries| !entries.is_empty()).enumerate();
-        let tiers = tiers.map(|(rank, entries)| {
+    pub fn new(layout: &Layout) -> Self {
+        let tiers = layout.tiers().enumerate().map(|(rank, (sound, entries))| {
             let weights: Vec<_> = entries.iter().map(|entry| entry.weight).collect();
             let mut order = order::schedule(&weights);
             // Lower tiers see only retries, which need not be worth a 256 KiB table each.
-            if balance == Balance::SourceHash && rank == 0 {
+            if layout.balance == Balance::SourceHash && rank == 0 {
                 order = order::maglev(
                     &entries.iter().map(Entry::hash_name).collect::<Vec<_>>(),
                     &order,
                 );
             }
-            Tier { entries, order }
+            Tier { sound, entries: entries.clone(), order }
         });
-        Self { balance, tiers: tiers.collect() }
+        Self { balance: layout.balance, tiers: tiers.collect() }
     }
 
-    /// Whether [`Table::new`] would build this very table.
-    pub fn is(&self, balance: Balance, tiers: &[Vec<Entry>]) -> bool {
-        let theirs = tiers.iter().filter(|entries| !entries.is_empty());
-        self.balance == balance && self.tiers.iter().map(|tier| &tier.entries).eq(theirs)
+    pub fn has(&self, layout: &Layout) -> bool {
+        self.balance == layout.balance
+            && self.tiers.iter().map(|tier| (tier.sound, &tier.entries)).eq(layout.tiers())
     }
 
     pub(super) fn pick(
         &self,
         request: &Request,
         next_turn: impl FnOnce() -> usize,
-    ) -> Option<&Entry> {
-        let usable = |entry: &&Entry| !request.tried.contains(&entry.backend.id);
+    ) -> Result<(Claim, Address), Miss> {
         let start = match self.balance {
             Balance::SourceHash => request.client.map_or(0, hash),
             // A retry must not use up a turn, or the backend after a dead one would lose its share.
             Balance::RoundRobin | Balance::LeastConn if request.tried.is_empty() => next_turn(),
             _ => fastrand::usize(..),
         };
-        self.tiers.iter().find_map(|tier| match self.balance {
-            Balance::RoundRobin | Balance::SourceHash => tier.from(start, usable),
-            Balance::LeastConn if tier.entries.len() <= EXACT_LEAST_CONN => {
-                tier.lightest(start, usable)
+        let saw_full = Cell::new(false);
+        // First those that are sound and whose gates are open; failing that, anyone.
+        for choosy in [true, false] {
+            let usable = |entry: &&Entry| {
+                let wanted = !request.tried.contains(&entry.backend.id)
+                    && (!choosy || entry.backend.gate.is_passable());
+                let full = wanted
+                    && entry.max_active != u32::MAX
+                    && entry.backend.active() >= entry.max_active;
+                saw_full.set(saw_full.get() || full);
+                wanted && !full
+            };
+            for tier in self.tiers.iter().filter(|tier| tier.sound || !choosy) {
+                // Goes round again only when another worker has just taken the last place.
+                while let Some(entry) = tier.choose(self.balance, start, usable) {
+                    if (!choosy || entry.backend.gate.pass())
+                        && let Some(claim) = entry.claim(request.port)
+                    {
+                        return Ok(claim);
+                    }
+                }
             }
-            Balance::LeastConn | Balance::TwoChoices => tier.better_of_two(start, usable),
-        })
+            if saw_full.get() {
+                return Err(Miss::AllFull);
+            }
+        }
+        Err(Miss::NoneLeft)
     }
 
     pub(super) fn in_turn(&self, turn: usize) -> Option<&Entry> {
-        self.tiers.iter().find_map(|tier| tier.from(turn, |_| true))
+        let mut sound = self.tiers.iter().filter(|tier| tier.sound);
+        let passed = sound.find_map(|tier| tier.from(turn, |entry| entry.backend.gate.pass()));
+        passed.or_else(|| self.tiers.first()?.from(turn, |_| true))
     }
 }
 
@@ -125,6 +172,21 @@ fn hash(client: IpAddr) -> usize {
 }
 
 impl Tier {
+    fn choose(
+        &self,
+        balance: Balance,
+        start: usize,
+        usable: impl Fn(&&Entry) -> bool,
+    ) -> Option<&Entry> {
+        match balance {
+            Balance::RoundRobin | Balance::SourceHash => self.from(start, usable),
+            Balance::LeastConn if self.entries.len() <= EXACT_LEAST_CONN => {
+                self.lightest(start, usable)
+            }
+            Balance::LeastConn | Balance::TwoChoices => self.better_of_two(start, usable),
+        }
+    }
+
     fn index_at(&self, position: usize) -> usize {
         self.order[position % self.order.len()] as usize
     }

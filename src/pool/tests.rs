@@ -9,8 +9,9 @@ const METHODS: [Balance; 4] =
 fn entries(weights: &[u32]) -> Vec<Entry> {
     let address = |index: usize| SocketAddr::from((Ipv4Addr::from_bits(index as u32 + 1), 80));
     let entry = |(index, &weight)| Entry {
-        backend: Backend::new(address(index).into()),
+        backend: Backend::new(address(index).into(), Arc::default()),
         own_port: false,
+        max_active: u32::MAX,
         weight,
     };
     weights.iter().enumerate().map(entry).collect()
@@ -19,13 +20,18 @@ fn entries(weights: &[u32]) -> Vec<Entry> {
 fn balancer(balance: Balance, tiers: &[&[Entry]]) -> Balancer {
     fastrand::seed(1);
     let balancer = Balancer::default();
-    balancer.publish(Table::new(balance, tiers.iter().map(|tier| tier.to_vec()).collect()));
+    balancer.publish(Table::new(&Layout {
+        balance,
+        sound: tiers.iter().map(|tier| tier.to_vec()).collect(),
+        last_resort: Vec::new(),
+    }));
     balancer
 }
 
 fn pick(balancer: &Balancer, client: u32, tried: &[BackendId]) -> Option<Claim> {
     balancer
         .pick(&Request { client: Some(Ipv4Addr::from_bits(client).into()), port: None, tried })
+        .ok()
         .map(|(claim, _)| claim)
 }
 
@@ -82,4 +88,20 @@ fn a_heavy_backend_does_not_take_its_turns_in_a_row() {
     let schedule = order::schedule(&[4, 1, 1, 1, 1]);
     assert_eq!(schedule.len(), 8);
     assert!(schedule.windows(3).all(|turns| turns != [0, 0, 0]), "{schedule:?}");
+}
+
+#[test]
+fn an_ejected_backend_gets_one_trial_and_everything_when_it_is_the_last() {
+    let entries = entries(&[1, 1]);
+    let balancer = balancer(Balance::RoundRobin, &[&entries]);
+    let sick = &entries[0].backend;
+    let share = || (0..10).filter(|_| pick(&balancer, 0, &[]).unwrap().id == sick.id).count();
+    sick.gate.shut_after(1);
+    sick.gate.note_failure(&std::io::ErrorKind::ConnectionRefused.into());
+    assert_eq!(share(), 0);
+    assert_eq!(pick(&balancer, 0, &[entries[1].backend.id]).unwrap().id, sick.id);
+    sick.gate.allow_trial();
+    assert_eq!(share(), 1);
+    sick.gate.note_success();
+    assert_eq!(share(), 5);
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Deref;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::limits::Budget;
@@ -24,12 +25,28 @@ pub struct Local {
 }
 
 impl Local {
+    pub fn new(listener: Arc<Listener>, worker: usize, budget: &Arc<Budget>) -> Rc<Self> {
+        Rc::new(Self {
+            tally: listener.stats.tallies[worker].clone(),
+            listener,
+            budget: budget.clone(),
+        })
+    }
+
     /// Counts a failure to reach a backend, and says what it means for the client.
     pub fn note_failure(&self, backend: &Backend, error: &io::Error) -> Cause {
         let kind = ConnectError::from(error);
         self.tally.connect_errors[kind as usize].add(1);
-        tracing::warn!("{}: cannot reach {}: {error}", self.stats.name, backend.address);
-        if kind == ConnectError::Resources { Cause::Resources } else { Cause::ConnectFailed }
+        let (name, address) = (&self.stats.name, &backend.address);
+        if kind == ConnectError::Resources {
+            tracing::warn!(
+                "{name}: this host has no descriptor or source port left to reach {address}: {error}"
+            );
+            return Cause::Resources;
+        }
+        tracing::warn!("{name}: cannot reach {address}: {error}");
+        backend.gate.note_failure(error);
+        Cause::ConnectFailed
     }
 }
 

@@ -26,8 +26,16 @@ pub const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(10))
     .with_retries(6);
 
+/// Whether a port that has fewer sockets than there are workers gets more. A socket draws
+/// clients from the moment that it is bound, and they are lost with it if its process fails.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Growth {
+    Now,
+    Later,
+}
+
 /// Listening sockets, by the single port or path that they are bound to.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sockets(HashMap<(Protocol, Bind), Vec<Arc<Socket>>>);
 
 impl Sockets {
@@ -35,8 +43,20 @@ impl Sockets {
         self.0.get(&(protocol, bind)).map_or(&[], Vec::as_slice)
     }
 
+    /// Every socket, those of one port in the order in which they joined it.
+    pub fn iter(&self) -> impl Iterator<Item = (Protocol, &Bind, &Arc<Socket>)> {
+        self.0.iter().flat_map(|((protocol, bind), group)| {
+            group.iter().map(move |socket| (*protocol, bind, socket))
+        })
+    }
+
+    /// Takes on a socket that an earlier process bound.
+    pub fn inherit(&mut self, protocol: Protocol, bind: Bind, socket: Arc<Socket>) {
+        self.0.entry((protocol, bind)).or_default().push(socket);
+    }
+
     /// The sockets that `plan` needs: those already held, and new ones. Changes nothing that runs.
-    pub fn for_plan(&self, plan: &Plan, threads: usize) -> Result<Self, Problem> {
+    pub fn for_plan(&self, plan: &Plan, threads: usize, growth: Growth) -> Result<Self, Problem> {
         let proxied = plan.listeners.iter().map(|listener| {
             let few = listener
                 .bind
@@ -48,7 +68,7 @@ impl Sockets {
         let mut next = HashMap::new();
         for (protocol, binds, place, size) in proxied.chain(admin) {
             for bind in binds.split() {
-                let group = self.group(protocol, &bind, size);
+                let group = self.group(protocol, &bind, size, growth);
                 let group = group.map_err(|error| refusal(protocol, &bind, place, &error))?;
                 next.insert((protocol, bind), group);
             }
@@ -56,10 +76,16 @@ impl Sockets {
         Ok(Self(next))
     }
 
-    fn group(&self, protocol: Protocol, bind: &Bind, size: usize) -> io::Result<Vec<Arc<Socket>>> {
+    fn group(
+        &self,
+        protocol: Protocol,
+        bind: &Bind,
+        size: usize,
+        growth: Growth,
+    ) -> io::Result<Vec<Arc<Socket>>> {
         let mut group = self.at(protocol, bind.clone()).to_vec();
         // Another UDP socket in a group would steer clients away from their sessions.
-        let settled = protocol == Protocol::Udp && !group.is_empty();
+        let settled = (protocol == Protocol::Udp || growth == Growth::Later) && !group.is_empty();
         let ours = |(held, other): &(Protocol, Bind)| *held == protocol && other.overlaps(bind);
         while !settled && group.len() < size {
             group.push(Arc::new(match listen(protocol, bind, !group.is_empty()) {
@@ -135,6 +161,9 @@ pub(super) fn connect(protocol: Protocol, address: &Address) -> io::Result<Socke
         Address::Unix(path) => SockAddr::unix(path)?,
     };
     let socket = new_socket(address.domain(), protocol)?;
+    if protocol == Protocol::Udp && !address.is_unix() {
+        sys::socket::report_icmp_errors(&socket, address.is_ipv6())?;
+    }
     match socket.connect(&address) {
         Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
         _ => Ok(socket),

@@ -1,6 +1,8 @@
 //! What each listener counts. Every worker has a tally of its own, and a scrape adds them up.
 
+use std::collections::HashMap;
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -9,6 +11,7 @@ use rustix::io::Errno;
 use strum::{EnumCount, IntoStaticStr, VariantArray};
 
 use crate::plan::Protocol;
+use crate::pool::Miss;
 use crate::telemetry::{Counter, Histogram};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
@@ -29,11 +32,23 @@ pub enum Cause {
     ConnectFailed,
     IdleTimeout,
     HalfCloseTimeout,
+    Denied,
+    ClientLimit,
     ListenerLimit,
     OverallLimit,
+    BackendLimit,
+    Drained,
+    BackendDead,
     ListenerClosed,
     Resources,
     SendFailed,
+}
+
+impl Cause {
+    /// The cause when a pick finds nobody; `so_far` is that of the tries before it.
+    pub(super) fn of_miss(miss: Miss, so_far: Self) -> Self {
+        if miss == Miss::AllFull { Self::BackendLimit } else { so_far }
+    }
 }
 
 /// Why an attempt to reach a backend failed.
@@ -71,6 +86,8 @@ pub struct Stats {
     pub name: String,
     pub protocol: Protocol,
     pub(super) open: AtomicU64,
+    /// How many each client has open, where that is capped.
+    pub(super) clients: Mutex<HashMap<IpAddr, u32>>,
     pub(super) tallies: Vec<Arc<Tally>>,
 }
 
@@ -95,6 +112,7 @@ impl Stats {
             name,
             protocol,
             open: 0.into(),
+            clients: Mutex::default(),
             tallies: (0..threads).map(|_| Arc::default()).collect(),
         }
     }

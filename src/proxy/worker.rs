@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ use socket2::Socket;
 use super::limits::Budget;
 use super::listener::{Listener, Local};
 use super::poller::{Kind, Poller, Timer, Token};
+use super::transfer::{Arrival, Sink};
 use super::{tcp, udp};
 use crate::plan::{Address, Protocol};
 
@@ -27,6 +29,12 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 pub enum Command {
     /// Listen at exactly these posts.
     Serve(Vec<Post>),
+    /// Stop all I/O, and write down every connection and session.
+    Export(Arc<dyn Sink>, mpsc::Sender<io::Result<()>>),
+    /// Take these on from an earlier process.
+    Adopt(Vec<Arrival>, mpsc::Sender<io::Result<()>>),
+    /// Begin I/O, or go on with it after an export.
+    Resume,
 }
 
 /// One listening socket, as given to one worker.
@@ -46,6 +54,7 @@ pub struct Manned {
 }
 
 /// The control plane's end of a worker.
+#[derive(Clone)]
 pub struct Remote {
     commands: mpsc::Sender<Command>,
     bell: Arc<OwnedFd>,
@@ -59,7 +68,7 @@ impl Remote {
     }
 }
 
-pub fn spawn(index: usize, budget: Arc<Budget>) -> io::Result<Remote> {
+pub fn spawn(index: usize, budget: Arc<Budget>, doubts: Arc<AtomicBool>) -> io::Result<Remote> {
     let (sender, commands) = mpsc::channel();
     let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
     let remote = Remote { commands: sender, bell: bell.clone() };
@@ -67,7 +76,8 @@ pub fn spawn(index: usize, budget: Arc<Budget>) -> io::Result<Remote> {
     poller.watch(&bell, Token::new(Kind::Commands, 0, 0))?;
     std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
         let (posts, tcp, udp) = (Slab::new(), tcp::Connections::new(), udp::Sessions::new());
-        Worker { index, budget, commands, bell, poller, posts, tcp, udp }.run()
+        Worker { index, budget, doubts, paused: true, commands, bell, poller, posts, tcp, udp }
+            .run()
     })?;
     Ok(remote)
 }
@@ -75,6 +85,8 @@ pub fn spawn(index: usize, budget: Arc<Budget>) -> io::Result<Remote> {
 struct Worker {
     index: usize,
     budget: Arc<Budget>,
+    doubts: Arc<AtomicBool>,
+    paused: bool,
     commands: mpsc::Receiver<Command>,
     bell: Arc<OwnedFd>,
     poller: Poller,
@@ -86,6 +98,7 @@ struct Worker {
 impl Worker {
     fn run(mut self) -> ! {
         let mut events = Vec::with_capacity(EVENTS_PER_TURN);
+        self.obey();
         let mut next_tick = Instant::now() + TICK;
         loop {
             let latest = if self.tcp.has_unfinished_turns() { self.poller.now } else { next_tick };
@@ -113,7 +126,11 @@ impl Worker {
             }
             if self.poller.now >= next_tick {
                 next_tick = self.poller.now + TICK;
-                self.tcp.tick();
+                let doubts = self.doubts.load(Relaxed);
+                self.tcp.tick(&mut self.poller, doubts);
+                if doubts {
+                    self.udp.review(&mut self.poller);
+                }
             }
             // Last, so that no event of this turn refers to a post that has gone.
             if commanded {
@@ -124,19 +141,46 @@ impl Worker {
 
     fn obey(&mut self) {
         let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-        while let Ok(command) = self.commands.try_recv() {
+        while let Some(command) =
+            if self.paused { self.commands.recv().ok() } else { self.commands.try_recv().ok() }
+        {
+            self.poller.now = Instant::now();
             match command {
                 Command::Serve(posts) => self.serve(posts),
+                Command::Export(sink, reply) => {
+                    self.paused = true;
+                    let exported = self.tcp.export(self.poller.now, &*sink);
+                    let _ = reply.send(
+                        exported
+                            .and_then(|()| self.udp.export(self.poller.now, &self.posts, &*sink)),
+                    );
+                }
+                Command::Adopt(arrivals, reply) => drop(reply.send(self.adopt(arrivals))),
+                Command::Resume => self.paused = false,
             }
         }
+    }
+
+    fn adopt(&mut self, arrivals: Vec<Arrival>) -> io::Result<()> {
+        let posts: HashMap<_, _> =
+            self.posts.iter().map(|(index, post)| (post.socket.as_raw_fd(), index)).collect();
+        let mut locals = HashMap::new();
+        for Arrival { parcel, listener, backend, post } in arrivals {
+            let local = locals.entry(Arc::as_ptr(&listener));
+            let local = local.or_insert_with(|| Local::new(listener, self.index, &self.budget));
+            match post.and_then(|socket| posts.get(&socket)) {
+                Some(&post) => self.udp.adopt(&mut self.poller, post, local, &backend, parcel)?,
+                None => self.tcp.adopt(&mut self.poller, local, &backend, parcel)?,
+            }
+        }
+        Ok(())
     }
 
     fn serve(&mut self, posts: Vec<Post>) {
         let held = self.posts.iter().map(|(index, post)| (post.socket.as_raw_fd(), index));
         let mut stale: HashMap<_, _> = held.collect();
         for Post { socket, offset, listener } in posts {
-            let tally = listener.stats.tallies[self.index].clone();
-            let listener = Rc::new(Local { listener, tally, budget: self.budget.clone() });
+            let listener = Local::new(listener, self.index, &self.budget);
             match stale.remove(&socket.as_raw_fd()) {
                 Some(index) => {
                     (self.posts[index].offset, self.posts[index].listener) = (offset, listener)

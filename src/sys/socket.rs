@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::time::Duration;
 
 use libc::c_int;
 use socket2::Socket;
@@ -16,6 +17,14 @@ pub fn report_local_address(socket: &Socket, ipv6: bool) -> io::Result<()> {
         turn_on(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO)?;
     }
     Ok(())
+}
+
+/// Makes a UDP socket report an unreachable host, as it does a closed port.
+pub fn report_icmp_errors(socket: &Socket, ipv6: bool) -> io::Result<()> {
+    match ipv6 {
+        true => turn_on(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR),
+        false => turn_on(socket, libc::IPPROTO_IP, libc::IP_RECVERR),
+    }
 }
 
 fn turn_on(socket: &Socket, level: c_int, option: c_int) -> io::Result<()> {
@@ -44,4 +53,24 @@ fn query(socket: &Socket, request: u32) -> io::Result<c_int> {
     // SAFETY: both requests made in this file write one int, and `answer` outlives the call.
     checked(unsafe { libc::ioctl(socket.as_raw_fd(), request as _, &raw mut answer) })?;
     Ok(answer)
+}
+
+/// How long a stream's peer has owed an answer to data or to a probe, at most. A peer that has
+/// only stopped reading answers every probe, and so owes none.
+pub fn unanswered_for(socket: &Socket) -> io::Result<Option<Duration>> {
+    // SAFETY: `tcp_info` is all integers, for which zero is valid.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let (fd, mut size) = (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `size` bytes to `info`, and both outlive the call.
+    checked(unsafe {
+        libc::getsockopt(
+            fd,
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &raw mut size,
+        )
+    })?;
+    let owes = info.tcpi_unacked > 0 || info.tcpi_probes > 0;
+    Ok(owes.then(|| Duration::from_millis(info.tcpi_last_ack_recv.into())))
 }

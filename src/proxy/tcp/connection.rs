@@ -5,48 +5,55 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use socket2::Socket;
 
+use super::pulse::Pulse;
 use super::relay::{End, Nagle, Scratch, pump};
 use crate::plan::{self, Address, Protocol};
-use crate::pool::{BackendId, Claim, Request};
+use crate::pool::{BackendId, Claim, Hold, Request};
 use crate::proxy::limits::Ticket;
 use crate::proxy::poller::{Kind, Poller, Timer, Token};
 use crate::proxy::sockets;
 use crate::proxy::stats::{Cause, Side};
 use crate::sys;
 
-/// After a reset, the other side is waited for only while it keeps taking what came before.
-const RESET_PATIENCE: Duration = Duration::from_secs(5);
+/// After a reset, the other side gets as long to take what came before as after a half-close. But
+/// if it is sending, it may be stuck in a write that only the reset will end.
+const WRITER_PATIENCE: Duration = Duration::from_secs(30);
 const RESET_POLL: Duration = Duration::from_millis(2);
 
 /// `Err` ends the connection.
 pub type Step<T = ()> = Result<T, Cause>;
 
 pub struct Connection {
-    listener: Ticket,
+    pub listener: Ticket,
     /// The client's token, which also names the timer.
     pub token: Token,
-    peer: Address,
+    pub peer: Address,
     /// The place of the port that the client came to in the listener's range.
-    offset: u16,
-    client: End,
-    backend: Option<Leg>,
-    stage: Stage,
+    pub offset: u16,
+    pub client: End,
+    pub backend: Option<Leg>,
+    pub stage: Stage,
     timer: Timer,
-    opened: Instant,
-    active: Instant,
+    pub opened: Instant,
+    pub active: Instant,
 }
 
 /// The backend's half of a connection.
-struct Leg {
-    end: End,
-    claim: Claim,
+pub struct Leg {
+    pub end: End,
+    pub claim: Claim,
     serial: u16,
-    keepalive: bool,
+    pulse: Pulse,
 }
 
-enum Stage {
+impl Leg {
+    pub fn new(end: End, claim: Claim, serial: u16) -> Self {
+        Self { end, claim, serial, pulse: Pulse::Unwatched }
+    }
+}
+
+pub enum Stage {
     Connecting {
         tried: Vec<BackendId>,
     },
@@ -62,7 +69,7 @@ impl Connection {
     pub fn new(
         listener: Ticket,
         token: Token,
-        socket: Socket,
+        client: End,
         peer: Address,
         offset: u16,
         now: Instant,
@@ -72,7 +79,7 @@ impl Connection {
             token,
             peer,
             offset,
-            client: End::new(socket, Nagle::Off),
+            client,
             backend: None,
             stage: Stage::Connecting { tried: Vec::new() },
             timer: Timer::default(),
@@ -86,7 +93,7 @@ impl Connection {
         self.connect(poller, Cause::NoBackend)
     }
 
-    fn route(&self) -> &plan::Route {
+    pub fn route(&self) -> &plan::Route {
         &self.listener.plan.routes[0]
     }
 
@@ -95,9 +102,9 @@ impl Connection {
         let (client, port) = (self.peer.ip(), self.route().target.port_at(self.offset));
         while let Stage::Connecting { tried } = &self.stage
             && tried.len() < self.route().connect_tries as usize
-            && let Some((claim, address)) =
-                self.listener.balancers[0].pick(&Request { client, port, tried })
         {
+            let pick = self.listener.balancers[0].pick(&Request { client, port, tried });
+            let (claim, address) = pick.map_err(|miss| Cause::of_miss(miss, cause))?;
             let serial = poller.next_serial();
             let socket = sockets::connect(Protocol::Tcp, &address).and_then(|socket| {
                 poller
@@ -106,12 +113,8 @@ impl Connection {
             });
             match socket {
                 Ok(socket) => {
-                    self.backend = Some(Leg {
-                        end: End::new(socket, Nagle::Unwritten),
-                        claim,
-                        serial,
-                        keepalive: false,
-                    });
+                    self.backend =
+                        Some(Leg::new(End::new(socket, Nagle::Unwritten), claim, serial));
                     self.active = poller.now;
                     self.arm(poller);
                     return Ok(());
@@ -151,6 +154,7 @@ impl Connection {
                 None | Some(Errno::CONNRESET | Errno::PIPE) => {}
                 Some(error) => return self.retry(poller, error).map(|()| false),
             }
+            leg.claim.gate.note_success();
             self.listener.tally.connect_time.lock().record(poller.now - self.active);
             (self.stage, self.active) = (Stage::Relaying, poller.now);
             self.arm(poller);
@@ -207,6 +211,7 @@ impl Connection {
 
     /// A reset discards what a socket has yet to send, so it waits until that has gone.
     fn pass_reset(&mut self, poller: &mut Poller) -> Step {
+        let patience = self.route().half_close_timeout;
         let (Stage::Resetting { by, unacknowledged }, Some(leg)) = (&mut self.stage, &self.backend)
         else {
             return Ok(());
@@ -222,10 +227,15 @@ impl Connection {
         let stalled = poller.now - self.active;
         // An unacknowledged FIN counts as one byte, and has been sent if all before it have.
         let delivered = from.eof && to.is_flushed() && left <= usize::from(to.shut);
-        if delivered || to.failed.is_some() || stalled >= RESET_PATIENCE {
+        let patience = if to.has_unread() { patience.min(WRITER_PATIENCE) } else { patience };
+        if delivered || to.failed.is_some() || stalled >= patience {
             return Err(cause);
         }
-        poller.set_timer(&mut self.timer, self.token, Some(poller.now + RESET_POLL + stalled / 2));
+        poller.set_timer(
+            &mut self.timer,
+            self.token,
+            Some(poller.now + RESET_POLL + (stalled / 2).min(Duration::from_secs(1))),
+        );
         Ok(())
     }
 
@@ -243,7 +253,7 @@ impl Connection {
     }
 
     /// Traffic does not move the timer: it fires, finds that there has been some, and is set again.
-    fn arm(&mut self, poller: &mut Poller) {
+    pub fn arm(&mut self, poller: &mut Poller) {
         let due = self.patience().map(|(patience, _)| self.active + patience);
         poller.set_timer(&mut self.timer, self.token, due);
     }
@@ -260,17 +270,19 @@ impl Connection {
         }
     }
 
-    /// Does what is worth doing only for a connection that lasts.
-    pub fn settle(&mut self) -> bool {
-        match (&self.stage, &mut self.backend) {
-            (Stage::Connecting { .. }, _) | (_, None) => return false,
-            (_, Some(leg)) if !leg.keepalive => {
-                let _ = leg.end.socket.set_tcp_keepalive(&sockets::KEEPALIVE);
-                leg.keepalive = true;
+    /// Acts on what the control plane thinks of the backend, and says whether to ask again.
+    pub fn review(&mut self) -> Step<bool> {
+        let Some(leg) = &mut self.backend else { return Ok(true) };
+        match (leg.claim.hold(), &self.stage) {
+            (Hold::Cut, _) => Err(Cause::Drained),
+            (_, Stage::Connecting { .. }) => Ok(true),
+            (Hold::Keep | Hold::Leaving, _) => {
+                leg.pulse.relax(&leg.end.socket);
+                Ok(false)
             }
-            _ => {}
+            _ if leg.pulse.has_stopped(&leg.end.socket) => Err(Cause::BackendDead),
+            _ => Ok(true),
         }
-        true
     }
 
     pub fn close(mut self, poller: &mut Poller, cause: Cause) {
@@ -280,8 +292,8 @@ impl Connection {
         // A stream that was cut short must not look complete to either side.
         if let Some(leg) = self.backend.as_ref().filter(|_| cause != Cause::Done) {
             for end in [&self.client, &leg.end].into_iter().filter(|end| end.failed.is_none()) {
-                let clean = matches!(cause, Cause::IdleTimeout | Cause::HalfCloseTimeout)
-                    && end.is_flushed();
+                let timed_out = matches!(cause, Cause::IdleTimeout | Cause::HalfCloseTimeout);
+                let clean = end.shut || (timed_out && end.is_flushed());
                 if !clean {
                     let _ = end.socket.set_linger(Some(Duration::ZERO));
                 }

@@ -2,7 +2,9 @@
 
 mod connection;
 mod pipes;
+mod pulse;
 mod relay;
+mod transfer;
 
 use std::mem;
 
@@ -11,7 +13,7 @@ use slab::Slab;
 use socket2::Socket;
 
 use self::connection::{Connection, Step};
-use self::relay::Scratch;
+use self::relay::{End, Nagle, Scratch};
 use super::limits::Ticket;
 use super::poller::{Kind, Poller, Token};
 use super::worker::Manned;
@@ -22,8 +24,8 @@ pub struct Connections {
     scratch: Scratch,
     /// Those whose turn ended with bytes left to move.
     unfinished: Vec<Token>,
-    /// Those opened since the last tick.
-    young: Vec<Token>,
+    /// Those to review at the next tick: the new ones, and those whose backend is in doubt.
+    watched: Vec<Token>,
 }
 
 impl Connections {
@@ -32,22 +34,29 @@ impl Connections {
             slab: Slab::new(),
             scratch: Scratch::new(),
             unfinished: Vec::new(),
-            young: Vec::new(),
+            watched: Vec::new(),
         }
     }
 
     pub fn open(&mut self, poller: &mut Poller, post: &Manned, socket: Socket, peer: Address) {
         post.listener.tally.opened.add(1);
-        let ticket = match Ticket::issue(&post.listener) {
+        let ticket = match Ticket::issue(&post.listener, peer.ip()) {
             Ok(ticket) => ticket,
             Err(cause) => return post.listener.tally.closed[cause as usize].add(1),
         };
         let slot = self.slab.vacant_entry();
         let token = Token::new(Kind::Client, slot.key(), poller.next_serial());
         let started = slot
-            .insert(Connection::new(ticket, token, socket, peer, post.offset, poller.now))
+            .insert(Connection::new(
+                ticket,
+                token,
+                End::new(socket, Nagle::Off),
+                peer,
+                post.offset,
+                poller.now,
+            ))
             .start(poller);
-        self.young.push(token);
+        self.watched.push(token);
         self.conclude(poller, token, started);
     }
 
@@ -85,12 +94,20 @@ impl Connections {
         }
     }
 
-    pub fn tick(&mut self) {
+    /// `doubts` says that some backend with connections is not simply to keep them.
+    pub fn tick(&mut self, poller: &mut Poller, doubts: bool) {
         self.scratch.pipes.tick();
-        let mut young = mem::take(&mut self.young);
-        young.retain(|&token| self.get(token).is_some_and(|connection| !connection.settle()));
-        young.shrink_to(1024);
-        self.young = young;
+        let mut due = mem::take(&mut self.watched);
+        if doubts {
+            due = self.slab.iter().map(|(_, connection)| connection.token).collect();
+        }
+        for token in due {
+            match self.get(token).map(Connection::review) {
+                Some(Ok(true)) => self.watched.push(token),
+                Some(step) => self.conclude(poller, token, step.map(drop)),
+                None => {}
+            }
+        }
     }
 
     fn get(&mut self, token: Token) -> Option<&mut Connection> {

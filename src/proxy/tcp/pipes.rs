@@ -3,6 +3,7 @@
 //! One pipe serves every connection in turn. A connection keeps it only while its peer is full,
 //! and a pipe comes back only when empty, so no byte can reach the wrong connection.
 
+use std::io::PipeReader;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
@@ -15,7 +16,7 @@ const MAX_PIPES: usize = 32;
 const MAX_SPARE: usize = 4;
 
 pub struct Pipe {
-    pub read: OwnedFd,
+    pub read: PipeReader,
     pub write: OwnedFd,
     _counted: Rc<()>,
 }
@@ -56,6 +57,6 @@ impl Pipes {
         [PIPE_BYTES, PIPE_BYTES / 16]
             .into_iter()
             .find(|&size| fcntl_setpipe_size(&write, size).is_ok())?;
-        Some(Pipe { read, write, _counted: self.count.clone() })
+        Some(Pipe { read: read.into(), write, _counted: self.count.clone() })
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! Nothing is read for an end that has bytes waiting, which is all there is to back-pressure.
 
+use std::io::{self, Read};
+
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
@@ -96,6 +98,38 @@ impl End {
         }
     }
 
+    /// Moves what is held in a pipe into memory.
+    pub fn empty_pipe(&mut self) -> io::Result<()> {
+        if let Some(Held::Piped { pipe, left }) = self.held.as_deref() {
+            let mut bytes = vec![0; *left];
+            (&pipe.read).read_exact(&mut bytes)?;
+            self.hold(Held::Bytes { bytes, sent: 0 });
+        }
+        Ok(())
+    }
+
+    /// What is held in memory, and whether it is urgent.
+    pub fn held(&self) -> (&[u8], bool) {
+        match self.held.as_deref() {
+            Some(Held::Bytes { bytes, sent }) => (&bytes[*sent..], false),
+            Some(Held::Urgent(byte)) => (std::slice::from_ref(byte), true),
+            _ => (&[], false),
+        }
+    }
+
+    /// The reverse of [`End::held`].
+    pub fn resume_holding(&mut self, bytes: Vec<u8>, urgent: bool) {
+        match bytes[..] {
+            [] => {}
+            [byte] if urgent => self.hold(Held::Urgent(byte)),
+            _ => self.hold(Held::Bytes { bytes, sent: 0 }),
+        }
+    }
+
+    pub fn has_unread(&self) -> bool {
+        self.readable && !self.eof
+    }
+
     pub fn is_flushed(&self) -> bool {
         self.held.is_none()
     }
@@ -106,7 +140,7 @@ impl End {
         let _ = shutdown(&self.socket, Shutdown::Write);
     }
 
-    fn fail(&mut self, error: Errno) {
+    pub fn fail(&mut self, error: Errno) {
         self.failed.get_or_insert(error);
         self.held = None;
         (self.closing, self.readable) = (true, true);

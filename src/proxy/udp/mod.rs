@@ -1,22 +1,24 @@
 //! A worker's UDP sessions, and the batches of datagrams that pass through them.
 
 mod session;
+mod transfer;
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::mem;
 
 use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use slab::Slab;
 
 use self::session::{Key, Session};
 use super::limits::Ticket;
-use super::poller::{Kind, Poller, Timer, Token};
+use super::poller::{Kind, Poller, Token};
 use super::sockets;
 use super::stats::{Cause, Side};
 use super::worker::Manned;
 use crate::plan::Protocol;
-use crate::pool::{BackendId, Entry, Request};
+use crate::pool::{BackendId, Entry, Miss, Request};
 use crate::sys::mmsg::{Batch, Outgoing, Path, SLOTS};
 
 /// The most replies read from one session in a turn, so that several share a batch.
@@ -110,37 +112,21 @@ impl Sessions {
         key: Key,
         mut chosen: Option<&Entry>,
     ) -> Result<usize, Cause> {
-        let listener = Ticket::issue(&post.listener)?;
+        let client = Some(key.path.peer.ip().to_canonical());
+        let listener = Ticket::issue(&post.listener, client)?;
         let route = &post.listener.plan.routes[0];
         let port = route.target.port_at(post.offset);
-        let token = Token::new(Kind::Session, self.slab.vacant_key(), poller.next_serial());
-        let client = Some(key.path.peer.ip().to_canonical());
         let (mut tried, mut cause) = (Vec::<BackendId>::new(), Cause::NoBackend);
         while tried.len() < route.connect_tries as usize {
-            let pick = || listener.balancers[0].pick(&Request { client, port, tried: &tried });
-            let (claim, address) =
-                chosen.take().map(|entry| entry.claim(port)).or_else(pick).ok_or(cause)?;
-            let socket = sockets::connect(Protocol::Udp, &address);
-            match socket.and_then(|socket| poller.watch(&socket, token).map(|()| socket)) {
+            let pick = match chosen.take() {
+                Some(entry) => entry.claim(port).ok_or(Miss::AllFull),
+                None => listener.balancers[0].pick(&Request { client, port, tried: &tried }),
+            };
+            let (claim, address) = pick.map_err(|miss| Cause::of_miss(miss, cause))?;
+            match sockets::connect(Protocol::Udp, &address) {
                 Ok(socket) => {
-                    listener.tally.opened.add(1);
-                    let (timer, opened, active) = (Timer::default(), poller.now, poller.now);
-                    let mut session = Session {
-                        key,
-                        token,
-                        listener,
-                        socket,
-                        claim,
-                        timer,
-                        opened,
-                        active,
-                        requests: 0,
-                        replies: 0,
-                    };
-                    let expiry = session.expiry();
-                    poller.set_timer(&mut session.timer, token, expiry);
-                    self.index.insert(key, token.index());
-                    return Ok(self.slab.insert(session));
+                    let session = Session::new(key, listener, socket, claim, poller.now);
+                    return self.insert(poller, session).map_err(|_| Cause::Resources);
                 }
                 Err(error) => {
                     cause = listener.note_failure(&claim, &error);
@@ -149,6 +135,16 @@ impl Sessions {
             }
         }
         Err(cause)
+    }
+
+    fn insert(&mut self, poller: &mut Poller, mut session: Session) -> io::Result<usize> {
+        session.token = Token::new(Kind::Session, self.slab.vacant_key(), poller.next_serial());
+        poller.watch(&session.socket, session.token)?;
+        let expiry = session.expiry();
+        poller.set_timer(&mut session.timer, session.token, expiry);
+        session.listener.tally.opened.add(1);
+        self.index.insert(session.key, session.token.index());
+        Ok(self.slab.insert(session))
     }
 
     /// Sends one session's share of the batch to its backend.
@@ -197,13 +193,18 @@ impl Sessions {
                 session.listener.tally.bytes[Side::Backend as usize].add(bytes as u64);
                 session.listener.tally.datagrams[Side::Backend as usize].add(slots.len() as u64);
                 session.active = poller.now;
+                session.answered = Some(poller.now);
+                session.claim.gate.note_success();
                 session.replies += slots.len() as u64;
                 self.replies.extend(slots.map(|slot| Outgoing { slot, path: Some(key.path) }));
                 if session.is_answered() {
                     self.close(poller, token.index(), Cause::Done);
                 }
             }
-            Err(error) if is_passing(&error) => {}
+            // A queued report, as of a smaller MTU, would wake us until it is read.
+            Err(error) if is_passing(&error) => {
+                _ = recv(&session.socket, &mut [0; 0], RecvFlags::ERRQUEUE)
+            }
             Err(error) => {
                 let cause = session.listener.note_failure(&session.claim, &error);
                 self.close(poller, token.index(), cause);
@@ -237,9 +238,21 @@ impl Sessions {
 
     /// Replies leave through the listening socket, so its sessions cannot outlive it.
     pub fn close_post(&mut self, poller: &mut Poller, post: usize) {
-        let orphans = self.slab.iter().filter(|(_, session)| session.key.post == post);
-        for index in orphans.map(|(index, _)| index).collect::<Vec<_>>() {
-            self.close(poller, index, Cause::ListenerClosed);
+        self.close_each(poller, |session| {
+            (session.key.post == post).then_some(Cause::ListenerClosed)
+        });
+    }
+
+    /// Acts on what the control plane thinks of each session's backend.
+    pub fn review(&mut self, poller: &mut Poller) {
+        let now = poller.now;
+        self.close_each(poller, |session| session.cause_to_end(now));
+    }
+
+    fn close_each(&mut self, poller: &mut Poller, cause: impl Fn(&Session) -> Option<Cause>) {
+        let ending = self.slab.iter().filter_map(|(index, session)| Some((index, cause(session)?)));
+        for (index, cause) in ending.collect::<Vec<_>>() {
+            self.close(poller, index, cause);
         }
     }
 

@@ -1,0 +1,162 @@
+//! What an operator can ask of the running process.
+
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use sd_notify::NotifyState;
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+use super::memory::Briefing;
+use super::shutdown::Shutdown;
+use super::{App, CONTROL_SOCKET, STATE_LOCK, assign_clusters};
+use crate::admin::control::Command;
+use crate::handover::{self, Bequest};
+use crate::plan::Problem;
+use crate::proxy::Growth;
+
+pub type Reply = oneshot::Sender<Result<String, Problem>>;
+
+/// An upgrade under way.
+pub struct Upgrade {
+    pub handover: JoinHandle<handover::Outcome>,
+    pub reply: Option<Reply>,
+}
+
+impl App {
+    /// A signal has nobody to `reply` to.
+    pub(super) async fn obey(&mut self, command: Command, mut reply: Option<Reply>) {
+        let outcome = match command {
+            Command::Status => serde_json::to_string(&self.status()).map_err(Problem::new),
+            // What the new process was told would be out of date.
+            _ if self.upgrade.is_some() => {
+                Err(Problem::new("an upgrade is under way").hint("try again in a moment"))
+            }
+            Command::Reload => self.reload(),
+            Command::Upgrade => match self.begin_upgrade() {
+                Ok(handover) => {
+                    return self.upgrade = Some(Upgrade { handover, reply: reply.take() });
+                }
+                Err(problem) => Err(upgrade_failed(problem)),
+            },
+            Command::Drain { backend, pool } => {
+                let outcome = self.drains.add(&backend, pool, &self.pools);
+                self.drains_changed(outcome).await
+            }
+            Command::Undrain { backend, pool } => {
+                let outcome = self.drains.remove(&backend, pool);
+                self.drains_changed(outcome).await
+            }
+        };
+        if let Some(reply) = reply {
+            let _ = reply.send(outcome);
+        }
+    }
+
+    pub(super) fn reload(&mut self) -> Result<String, Problem> {
+        if let Ok(now) = NotifyState::monotonic_usec_now() {
+            let _ = sd_notify::notify(&[NotifyState::Reloading, now]);
+        }
+        self.config_watch.reset(self.origin.file().as_deref());
+        let outcome = self.origin.load(true).and_then(|plan| {
+            let has_members = |name: &str| {
+                self.pools.iter().any(|pool| *pool.plan.name == *name && !pool.members.is_empty())
+            };
+            let assignment = assign_clusters(&mut self.chooser, &plan, has_members)?;
+            self.apply(plan, assignment, Growth::Now)
+        });
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+        metrics::counter!("doorman_reloads_total", "result" => if outcome.is_ok() { "ok" } else { "failed" }).increment(1);
+        outcome.inspect_err(|problem| {
+            tracing::error!("reload failed, and nothing has changed: {}", problem.in_one_line())
+        })?;
+        let report = format!(
+            "reloaded; listeners: {}, pools: {}",
+            self.plan.listeners.len(),
+            self.plan.pools.len()
+        );
+        tracing::info!("{report}");
+        Ok(report)
+    }
+
+    async fn drains_changed(
+        &mut self,
+        outcome: Result<String, Problem>,
+    ) -> Result<String, Problem> {
+        let report = outcome?;
+        self.rank();
+        self.memory_is_stale = true;
+        Ok(if self.save().await {
+            report
+        } else {
+            report + " (not saved, so only until a restart)"
+        })
+    }
+
+    fn begin_upgrade(&mut self) -> Result<JoinHandle<handover::Outcome>, Problem> {
+        if std::process::id() == 1 {
+            return Err(Problem::new(
+                "Doorman is PID 1, so its container would end with the old process",
+            )
+            .hint("replace the container instead; TERM lets its connections finish"));
+        }
+        if self.shutdown.is_some() {
+            return Err(Problem::new("Doorman is shutting down"));
+        }
+        self.remember();
+        let mut briefing = Briefing::default();
+        (briefing.memory, briefing.current_contexts) =
+            (self.memory.clone(), self.chooser.remembered());
+        briefing.note_backends(&self.pools);
+        let lock = self.state_dir.as_ref().map(|dir| (STATE_LOCK, dir.lock.as_fd()));
+        let control = self.control.as_ref().map(|control| (CONTROL_SOCKET, control.socket.as_fd()));
+        let files = lock
+            .into_iter()
+            .chain(control)
+            .map(|(name, file)| Ok((name.to_owned(), file.try_clone_to_owned()?)));
+        let bequest = Bequest {
+            memory: serde_json::to_vec(&briefing).map_err(Problem::new)?,
+            files: files.collect::<std::io::Result<_>>().map_err(Problem::new)?,
+            sockets: self.sockets.clone(),
+            workers: self.proxy.workers.clone(),
+        };
+        let successor = self.successor.clone();
+        Ok(tokio::task::spawn_blocking(move || handover::give(&successor, &bequest)))
+    }
+
+    /// The id of the process that has replaced this one, if one has.
+    pub(super) fn end_upgrade(&mut self, outcome: handover::Outcome) -> Option<u32> {
+        let successor = outcome.as_ref().ok().map(|(pid, _)| *pid);
+        let outcome =
+            outcome.map_err(|why| upgrade_failed(Problem::new(why))).map(|(pid, pause)| {
+                let report = format!(
+                    "upgraded to process {pid}; traffic paused for {} ms",
+                    pause.as_millis()
+                );
+                tracing::info!("{report}");
+                report
+            });
+        if successor.is_some() {
+            self.admin.stop_accepting();
+            self.control.iter_mut().for_each(|control| control.stop_accepting());
+        }
+        if let Some(reply) = self.upgrade.take().and_then(|upgrade| upgrade.reply) {
+            let _ = reply.send(outcome);
+        }
+        successor
+    }
+
+    pub(super) fn begin_shutdown(&mut self) {
+        let timeout = self.plan.shutdown_timeout;
+        tracing::info!("stopping once idle, or in {}", humantime::format_duration(timeout));
+        let _ = sd_notify::notify(&[NotifyState::Stopping]);
+        self.shutdown = Some(Shutdown::begin(timeout, Instant::now()));
+        self.admin.set_ready(false);
+    }
+}
+
+fn upgrade_failed(problem: Problem) -> Problem {
+    metrics::counter!("doorman_upgrades_total", "result" => "failed").increment(1);
+    tracing::error!("upgrade failed, and this process carries on: {}", problem.message);
+    problem
+}

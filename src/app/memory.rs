@@ -1,0 +1,176 @@
+//! What Doorman remembers across a restart, and what more it passes on at an upgrade.
+//!
+//! Both are stored formats: a field may be added if it has a default, and any other change needs
+//! a new version with a migration.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::drains::Drains;
+use super::pools::Pools;
+use crate::cluster::{Assignment, Node};
+use crate::discovery::{Discovery, Member};
+use crate::health::Verdict;
+use crate::plan::{Address, HostPort, Plan, Protocol, Role, Weight};
+
+const VERSION: u32 = 1;
+
+/// The state file.
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub struct Memory {
+    version: u32,
+    pools: BTreeMap<Arc<str>, KnownPool>,
+    pub drains: Drains,
+}
+
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+struct KnownPool {
+    cluster: Option<String>,
+    members: Vec<KnownMember>,
+}
+
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+struct KnownMember {
+    name: Arc<str>,
+    address: HostPort,
+    weight: u32,
+    role: Role,
+    node: bool,
+    ready: bool,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { version: VERSION, pools: BTreeMap::new(), drains: Drains::default() }
+    }
+}
+
+impl Memory {
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        match serde_json::from_slice(bytes).map_err(|error| error.to_string())? {
+            Versioned { version: VERSION } => {
+                serde_json::from_slice(bytes).map_err(|error| error.to_string())
+            }
+            Versioned { version } => {
+                Err(format!("it has version {version}, and this Doorman reads only {VERSION}"))
+            }
+        }
+    }
+
+    /// A pool whose kubeconfig is missing keeps the cluster that it had `before`.
+    pub fn of(pools: &Pools, discovery: &Discovery, drains: &Drains, before: &Self) -> Self {
+        let known = |member: &Member| KnownMember {
+            name: member.name.clone(),
+            address: member.address.clone(),
+            weight: member.weight.get(),
+            role: member.role,
+            node: member.node.is_some(),
+            ready: member.is_ready(),
+        };
+        let pools = pools.planned().iter().map(|pool| {
+            let name = pool.plan.name.clone();
+            let cluster = discovery.watch_of(&pool.plan).map(|watch| watch.link.cluster.id.clone());
+            let cluster = cluster.or_else(|| before.pools.get(&name)?.cluster.clone());
+            (name, KnownPool { cluster, members: pool.members.iter().map(known).collect() })
+        });
+        Self { version: VERSION, pools: pools.collect(), drains: drains.clone() }
+    }
+
+    pub fn has_members_of(&self, pool: &str) -> bool {
+        self.pools.get(pool).is_some_and(|known| !known.members.is_empty())
+    }
+
+    /// Gives each pool its last members, unless it is now meant for another cluster.
+    pub fn restore(&self, plan: &Plan, assignment: &Assignment, pools: &mut Pools) {
+        for (name, known) in
+            plan.pools.iter().filter_map(|pool| self.pools.get_key_value(&pool.name))
+        {
+            if matches!(assignment.get(name), Some(Ok(cluster)) if Some(&cluster.id) != known.cluster.as_ref())
+            {
+                continue;
+            }
+            let member = |it: &KnownMember| Member {
+                name: it.name.clone(),
+                node: it.node.then(|| {
+                    Arc::new(Node { name: it.name.clone(), ready: it.ready, ..Node::default() })
+                }),
+                address: it.address.clone(),
+                weight: Weight::saturating(it.weight),
+                role: it.role,
+            };
+            pools.named(name).members = known.members.iter().map(member).collect();
+        }
+    }
+}
+
+/// What the control plane hands to the next binary.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Briefing {
+    pub memory: Memory,
+    /// Each kubeconfig's current context, as it was when the first process started.
+    pub current_contexts: Vec<(Vec<std::path::PathBuf>, String)>,
+    /// For each probe, why it fails, or null if it passes.
+    checks: BTreeMap<String, Option<String>>,
+    draining: Vec<Draining>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Draining {
+    pool: Arc<str>,
+    protocol: Protocol,
+    address: Address,
+    name: Arc<str>,
+    for_ms: u64,
+}
+
+impl Briefing {
+    pub fn note_backends(&mut self, pools: &Pools) {
+        for check in pools.checks.all() {
+            match check.verdict() {
+                Verdict::Pending => None,
+                Verdict::Up => self.checks.insert(check.probe.to_string(), None),
+                Verdict::Down(why) => self.checks.insert(check.probe.to_string(), Some(why)),
+            };
+        }
+        for pool in pools.iter() {
+            self.draining.extend(pool.backends.iter().filter_map(
+                |((protocol, address), placed)| {
+                    Some(Draining {
+                        pool: pool.plan.name.clone(),
+                        protocol: *protocol,
+                        address: address.clone(),
+                        name: placed.member.name.clone(),
+                        for_ms: placed.departed?.elapsed().as_millis() as u64,
+                    })
+                },
+            ));
+        }
+    }
+
+    pub fn verdicts(&self) -> impl Iterator<Item = (String, Verdict)> {
+        self.checks.iter().map(|(probe, failure)| {
+            (probe.clone(), failure.clone().map_or(Verdict::Up, Verdict::Down))
+        })
+    }
+
+    /// Keeps an upgrade from restarting `drainTimeout`.
+    pub fn restore_draining(&self, pools: &mut Pools) {
+        for Draining { pool, protocol, address, name, for_ms } in &self.draining {
+            let placed = pools.inherited(pool, *protocol, address);
+            if let Some(departed) = &mut placed.departed {
+                *departed =
+                    Instant::now().checked_sub(Duration::from_millis(*for_ms)).unwrap_or(*departed);
+                placed.member.name = name.clone();
+            }
+        }
+    }
+}

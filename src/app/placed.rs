@@ -1,0 +1,174 @@
+//! A backend as the control plane sees it: its member, its health, and where that puts it.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::admin::status::State;
+use crate::discovery::Member;
+use crate::health::{Check, Verdict};
+use crate::plan;
+use crate::pool::{Backend, Hold, Position};
+
+/// Each ejection in a row lasts twice as long as the last, up to this many times the first.
+const MAX_EJECTION_FACTOR: u32 = 12;
+/// A trial that nothing has gone wrong with for this long has passed; one-way UDP has no other way to.
+const TRIAL: Duration = Duration::from_secs(3);
+/// Slow start raises a backend's weight in this many steps.
+pub const RAMP_STEPS: u32 = 20;
+
+pub struct Placed {
+    pub backend: Arc<Backend>,
+    pub member: Member,
+    pub check: Option<Rc<Check>>,
+    /// When it left the pool. It is kept for as long as it has connections.
+    pub departed: Option<Instant>,
+    pub state: State,
+    pub since: Instant,
+    /// Since when it has been given no new connections, by hand or for having left.
+    draining: Option<Instant>,
+    /// When the gate is next moved, and from which position.
+    gate_due: Option<(Position, Instant)>,
+    ejections: u32,
+    was_down: bool,
+}
+
+impl Placed {
+    pub fn new(backend: Arc<Backend>, member: Member, now: Instant) -> Self {
+        let state = State::Checking;
+        Self {
+            backend,
+            member,
+            check: None,
+            departed: None,
+            state,
+            since: now,
+            draining: None,
+            gate_due: None,
+            ejections: 0,
+            was_down: false,
+        }
+    }
+
+    fn verdict(&self) -> Verdict {
+        self.check.as_ref().map_or(Verdict::Up, |check| check.verdict())
+    }
+
+    /// Brings its state up to date, and says when to do so next if nothing else happens.
+    pub fn assess(
+        &mut self,
+        pool: &plan::Pool,
+        drained_by_hand: Option<Instant>,
+        now: Instant,
+    ) -> Option<Instant> {
+        let verdict = self.verdict();
+        self.tend_gate(pool, matches!(verdict, Verdict::Down(_)), now);
+        self.draining = self.departed.into_iter().chain(drained_by_hand).min();
+        let state = match (verdict, self.backend.gate.position()) {
+            _ if self.departed.is_some() => State::Draining,
+            _ if drained_by_hand.is_some() => State::Drained,
+            (Verdict::Down(_), _) => State::Down,
+            (_, Position::Shut) => State::Ejected,
+            (Verdict::Pending, _) => State::Checking,
+            (_, Position::Ajar | Position::Trying) => State::Trial,
+            _ if !self.member.is_ready() => State::NotReady,
+            _ => State::Healthy,
+        };
+        let before = std::mem::replace(&mut self.state, state);
+        if before != state {
+            self.since = now;
+            let (pool, address) = (&pool.name, &self.backend.address);
+            match (before, state) {
+                (State::Checking, State::Healthy) | (_, State::Draining | State::Checking) => {}
+                (_, State::Down | State::Ejected) => {
+                    tracing::warn!("pool {pool}: {address} is {state}: {}", self.reason())
+                }
+                _ => tracing::info!("pool {pool}: {address} is {state}: {}", self.reason()),
+            }
+        }
+        let next_step = self
+            .ramp(pool, now)
+            .and(pool.slow_start)
+            .map(|span| now + (span / RAMP_STEPS).max(Duration::from_millis(50)));
+        let drain_ends = self.drain_ends(pool).filter(|&at| at > now);
+        [self.gate_due.map(|(_, at)| at), next_step, drain_ends].into_iter().flatten().min()
+    }
+
+    fn tend_gate(&mut self, pool: &plan::Pool, down: bool, now: Instant) {
+        let gate = &self.backend.gate;
+        gate.shut_after(pool.ejection.map_or(0, |ejection| ejection.failures));
+        // Checks that saw it go and come back are better news than the failures in between.
+        if std::mem::replace(&mut self.was_down, down) && !down {
+            gate.allow_trial();
+        }
+        match self.gate_due.filter(|&(from, at)| from == gate.position() && at <= now) {
+            Some((Position::Shut, _)) => gate.allow_trial(),
+            Some(_) => gate.note_success(),
+            None => {}
+        }
+        self.gate_due = match (gate.position(), self.gate_due) {
+            (position, Some((from, _))) if position == from => self.gate_due,
+            (Position::Shut, _) => {
+                let factor = 2u32.saturating_pow(self.ejections).min(MAX_EJECTION_FACTOR);
+                self.ejections += 1;
+                Some((Position::Shut, now + pool.ejection.unwrap_or_default().time * factor))
+            }
+            (Position::Trying, _) => Some((Position::Trying, now + TRIAL)),
+            (Position::Ajar, _) => None,
+            (Position::Open, _) => {
+                self.ejections = 0;
+                None
+            }
+        };
+    }
+
+    fn drain_ends(&self, pool: &plan::Pool) -> Option<Instant> {
+        Some(self.draining? + pool.drain_timeout?)
+    }
+
+    /// How many of [`RAMP_STEPS`] its weight has reached, while it is still starting slowly.
+    pub fn ramp(&self, pool: &plan::Pool, now: Instant) -> Option<u32> {
+        let progress = match self.state {
+            State::Healthy => (now - self.since).div_duration_f64(pool.slow_start?),
+            State::Trial | State::Checking => pool.slow_start.map(|_| 0.0)?,
+            _ => return None,
+        };
+        (progress < 1.0).then(|| ((progress * f64::from(RAMP_STEPS)) as u32).max(1))
+    }
+
+    /// `has_alternative` says that some backend of the same destination is thought to work.
+    pub fn hold(&self, pool: &plan::Pool, has_alternative: bool, now: Instant) -> Hold {
+        let looks_dead = self.was_down || self.backend.gate.position() == Position::Shut;
+        match looks_dead {
+            _ if self.drain_ends(pool).is_some_and(|at| at <= now) => Hold::Cut,
+            true if has_alternative => Hold::Desert,
+            true => Hold::Doubt,
+            false if self.departed.is_some() => Hold::Leaving,
+            false => Hold::Keep,
+        }
+    }
+
+    /// Why it is in its state, for a person.
+    pub fn reason(&self) -> String {
+        let gate = &self.backend.gate;
+        let failures =
+            || format!("{} failures in a row, the last: {}", gate.failures(), gate.last_error());
+        let probe = self.check.as_ref().map(|check| &check.probe);
+        match (self.state, probe, self.verdict()) {
+            (State::Draining, ..) => {
+                "it has left the pool, and keeps its connections until they end".into()
+            }
+            (State::Drained, ..) => "by hand, until `doorman undrain`".into(),
+            (State::Ejected, ..) => failures(),
+            (State::Trial, ..) => format!("one client may try it, after {}", failures()),
+            (State::NotReady, ..) if self.member.node.as_ref().is_some_and(|node| node.leaving) => {
+                "its node is about to be deleted".into()
+            }
+            (State::NotReady, ..) => "its node is NotReady".into(),
+            (_, Some(probe), Verdict::Down(why)) => format!("{probe} fails: {why}"),
+            (_, Some(probe), Verdict::Pending) => format!("waiting for {probe}"),
+            (_, Some(probe), Verdict::Up) => format!("{probe} passes"),
+            (_, None, _) => "not checked, and clients reach it".into(),
+        }
+    }
+}

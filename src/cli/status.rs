@@ -1,0 +1,75 @@
+//! `doorman status`.
+
+use std::time::Duration;
+
+use super::table::table;
+use super::{Options, remote};
+use crate::admin::control::Command;
+use crate::admin::status::{PoolStatus, Status};
+use crate::plan::Problem;
+
+pub fn run(options: &Options, json: bool) -> Result<(), Problem> {
+    let text = remote::ask(options, &Command::Status)?;
+    if json {
+        super::print(&(text + "\n"));
+        return Ok(());
+    }
+    let status = serde_json::from_str(&text).map_err(|error| {
+        Problem::new(format!("cannot read the running Doorman's status: {error}"))
+            .hint("try --json")
+    })?;
+    super::print(&render(&status));
+    Ok(())
+}
+
+fn render(status: &Status) -> String {
+    let readiness = if status.ready { "ready" } else { "not ready" };
+    let mut out = format!("Doorman {}, process {}, {readiness}\n", status.version, status.pid);
+    let clusters = status.clusters.iter().map(|it| {
+        let state = it
+            .trouble
+            .clone()
+            .unwrap_or_else(|| if it.watching { "watching" } else { "connecting" }.into());
+        [
+            it.name.clone(),
+            it.server.clone(),
+            it.nodes.to_string(),
+            age(it.view_age_seconds as u64),
+            state,
+        ]
+    });
+    out += &table(["CLUSTER", "SERVER", "NODES", "VIEW AGE", "STATE"], clusters);
+    let listeners = status.listeners.iter().map(|it| {
+        [it.name.clone(), it.pools.join(", "), it.active.to_string(), it.total.to_string()]
+    });
+    out += &table(["LISTENER", "POOL", "OPEN", "TOTAL"], listeners);
+    out.extend(status.pools.iter().map(pool));
+    out + &table(["DRAINED BY HAND"], status.drains.iter().map(|drain| [drain.clone()]))
+}
+
+fn pool(pool: &PoolStatus) -> String {
+    let healthy = pool.members.iter().filter(|member| member.healthy).count();
+    let backends = pool.backends.iter().map(|it| {
+        [
+            format!("{}/{}", it.protocol, it.address),
+            it.name.to_string(),
+            it.role.to_string(),
+            it.active.to_string(),
+            it.total.to_string(),
+            it.state.to_string(),
+            age(it.state_age_seconds),
+            it.reason.clone(),
+        ]
+    });
+    let left_out = pool.left_out.iter().map(|it| [it.name.to_string(), it.reason.clone()]);
+    format!("\nPool {} ({}): {healthy} of {} healthy", pool.name, pool.balance, pool.members.len())
+        + if pool.backends.is_empty() { "\n" } else { "" }
+        + &table(["BACKEND", "NAME", "ROLE", "OPEN", "TOTAL", "STATE", "FOR", "REASON"], backends)
+        + &table(["LEFT OUT", "REASON"], left_out)
+}
+
+/// In its largest unit.
+fn age(seconds: u64) -> String {
+    let text = humantime::format_duration(Duration::from_secs(seconds)).to_string();
+    text.split(' ').next().unwrap_or_default().to_owned()
+}

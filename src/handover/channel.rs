@@ -1,0 +1,97 @@
+//! Frames on a Unix socket, each with a JSON message, descriptors and raw bytes.
+//!
+//! A frame is two big-endian 32-bit lengths, the message, and the bytes. Its descriptors travel
+//! with its first byte.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// The kernel's limit for one message.
+pub const MAX_DESCRIPTORS: usize = 253;
+const MAX_PART_BYTES: usize = 256 << 20;
+
+pub struct Channel(pub UnixStream);
+
+pub struct Frame<M> {
+    pub message: M,
+    pub descriptors: Vec<OwnedFd>,
+    pub bytes: Vec<u8>,
+}
+
+impl Channel {
+    /// How long the other side may make no progress.
+    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
+        self.0.set_read_timeout(Some(patience))?;
+        self.0.set_write_timeout(Some(patience))
+    }
+
+    pub fn send(
+        &self,
+        message: &impl Serialize,
+        descriptors: &[BorrowedFd],
+        bytes: &[&[u8]],
+    ) -> io::Result<()> {
+        let message = serde_json::to_vec(message)?;
+        let lengths = [message.len(), bytes.iter().map(|bytes| bytes.len()).sum()];
+        let header = lengths.map(|length| (length as u32).to_be_bytes());
+        let (first, rest) = header.as_flattened().split_at(1);
+
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+            return Err(io::Error::other("too many descriptors for one frame"));
+        }
+        retry_on_intr(|| {
+            sendmsg(&self.0, &[IoSlice::new(first)], &mut control, SendFlags::NOSIGNAL)
+        })?;
+        [rest, &message].iter().chain(bytes).try_for_each(|part| (&self.0).write_all(part))
+    }
+
+    pub fn receive<M: DeserializeOwned>(&self) -> io::Result<Frame<M>> {
+        let mut header = [[0; 4]; 2];
+        let (first, rest) = header.as_flattened_mut().split_at_mut(1);
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received = retry_on_intr(|| {
+            recvmsg(&self.0, &mut [IoSliceMut::new(first)], &mut control, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        if received.bytes == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        if received.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(io::Error::other(
+                "the descriptor limit is too low for all that is handed over",
+            ));
+        }
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(some) = message {
+                descriptors.extend(some);
+            }
+        }
+        (&self.0).read_exact(rest)?;
+        let message = serde_json::from_slice(&self.read_part(header[0])?)?;
+        Ok(Frame { message, descriptors, bytes: self.read_part(header[1])? })
+    }
+
+    fn read_part(&self, length: [u8; 4]) -> io::Result<Vec<u8>> {
+        let length = u32::from_be_bytes(length) as usize;
+        if length > MAX_PART_BYTES {
+            return Err(io::Error::other("what arrived is not a handover frame"));
+        }
+        let mut part = vec![0; length];
+        (&self.0).read_exact(&mut part)?;
+        Ok(part)
+    }
+}

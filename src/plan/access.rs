@@ -1,0 +1,60 @@
+//! Which client addresses a listener lets in.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use ipnet::{IpNet, Ipv4Net};
+
+/// One address, or a CIDR range of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Network(pub IpNet);
+
+impl FromStr for Network {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let network = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        let network = network
+            .map_err(|_| format!("`{text}` is not an IP address, or a range such as 10.0.0.0/8"))?;
+        // Clients are judged by their IPv4 address even when it arrives mapped into IPv6.
+        let unmapped = match (network.addr().to_canonical(), network) {
+            (IpAddr::V4(ip), IpNet::V6(mapped)) => {
+                mapped.prefix_len().checked_sub(96).and_then(|length| Ipv4Net::new(ip, length).ok())
+            }
+            _ => None,
+        };
+        Ok(Self(unmapped.map_or(network, IpNet::V4).trunc()))
+    }
+}
+
+/// Rules of which the first that matches decides, at a cost that does not grow with their number.
+#[derive(Debug, PartialEq)]
+pub struct Access {
+    /// Each network's first rule: its rank, and whether it admits.
+    rules: HashMap<IpNet, (usize, bool)>,
+    prefix_lengths: Vec<u8>,
+    otherwise: bool,
+}
+
+impl Access {
+    pub fn new(in_order: impl IntoIterator<Item = (Network, bool)>, otherwise: bool) -> Self {
+        let mut rules = HashMap::new();
+        for (rank, (Network(network), admits)) in in_order.into_iter().enumerate() {
+            rules.entry(network).or_insert((rank, admits));
+        }
+        let mut prefix_lengths: Vec<_> = rules.keys().map(IpNet::prefix_len).collect();
+        prefix_lengths.sort_unstable();
+        prefix_lengths.dedup();
+        Self { rules, prefix_lengths, otherwise }
+    }
+
+    pub fn admits(&self, client: Option<IpAddr>) -> bool {
+        let rule = |&length| self.rules.get(&IpNet::new(client?, length).ok()?.trunc());
+        self.prefix_lengths
+            .iter()
+            .filter_map(rule)
+            .min()
+            .map_or(self.otherwise, |&(_, admits)| admits)
+    }
+}

@@ -1,0 +1,146 @@
+//! Connections and sessions written down, for another process to carry on with.
+//!
+//! These records are part of the handover's format: a field may be added if it has a default,
+//! and any other change needs a new version.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::limits::Ticket;
+use super::listener::Listener;
+use crate::plan::{Address, Protocol, Route};
+use crate::pool::Backend;
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub listener: String,
+    pub pool: Arc<str>,
+    pub backend: Address,
+    pub age_ms: u64,
+    pub idle_ms: u64,
+    /// For when the next process's config no longer has this route.
+    pub idle_timeout_ms: Option<u64>,
+    pub half_close_timeout_ms: u64,
+    pub flow: Flow,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Flow {
+    /// Comes with the client's socket and the backend's, and then the bytes held for each.
+    Tcp { peer: Address, offset: u16, connected: bool, ends: [EndRecord; 2] },
+    /// Comes with the backend's socket. `socket` is the id of the one that the client talks to.
+    Udp {
+        socket: RawFd,
+        peer: SocketAddr,
+        local: Option<IpAddr>,
+        per_datagram: bool,
+        requests: u64,
+        replies: u64,
+    },
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct EndRecord {
+    pub received: u64,
+    pub eof: bool,
+    pub shut: bool,
+    pub errno: Option<i32>,
+    pub held: usize,
+    pub urgent: bool,
+}
+
+impl Record {
+    pub(super) fn new(
+        listener: &Ticket,
+        route: &Route,
+        backend: &Backend,
+        [age, idle]: [Duration; 2],
+        flow: Flow,
+    ) -> Self {
+        let ms = |duration: Duration| duration.as_millis() as u64;
+        Self {
+            listener: listener.stats.name.clone(),
+            pool: route.target.pool.clone(),
+            backend: backend.address.clone(),
+            age_ms: ms(age),
+            idle_ms: ms(idle),
+            idle_timeout_ms: route.idle_timeout.map(ms),
+            half_close_timeout_ms: ms(route.half_close_timeout),
+            flow,
+        }
+    }
+
+    /// When it was opened, and when it was last active.
+    pub(super) fn times(&self, now: Instant) -> (Instant, Instant) {
+        let ago = |ms| now.checked_sub(Duration::from_millis(ms)).unwrap_or(now);
+        (ago(self.age_ms), ago(self.idle_ms))
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        match self.flow {
+            Flow::Tcp { .. } => Protocol::Tcp,
+            Flow::Udp { .. } => Protocol::Udp,
+        }
+    }
+
+    /// How many sockets and bytes come with this record.
+    pub fn attachments(&self) -> (usize, usize) {
+        match &self.flow {
+            Flow::Tcp { ends, .. } => (2, ends[0].held.saturating_add(ends[1].held)),
+            Flow::Udp { .. } => (1, 0),
+        }
+    }
+}
+
+/// Records with their sockets and bytes, borrowed from a worker that keeps them all.
+#[derive(Default)]
+pub struct Shipment<'a> {
+    pub records: Vec<Record>,
+    pub sockets: Vec<BorrowedFd<'a>>,
+    pub bytes: Vec<&'a [u8]>,
+}
+
+impl Shipment<'_> {
+    /// Keeps a shipment's sockets within what one message can carry.
+    const MAX_RECORDS: usize = 100;
+
+    pub(super) fn send_if_full(&mut self, sink: &dyn Sink) -> io::Result<()> {
+        if self.records.len() < Self::MAX_RECORDS {
+            Ok(())
+        } else {
+            sink.send(std::mem::take(self))
+        }
+    }
+}
+
+/// Where workers send what they export.
+pub trait Sink: Send + Sync {
+    fn send(&self, shipment: Shipment) -> io::Result<()>;
+}
+
+/// One record as received, with what [`Record::attachments`] says.
+pub struct Parcel {
+    pub record: Record,
+    pub sockets: Vec<OwnedFd>,
+    pub bytes: Vec<u8>,
+}
+
+/// A parcel, and its place in this process.
+pub struct Arrival {
+    pub parcel: Parcel,
+    pub listener: Arc<Listener>,
+    pub backend: Arc<Backend>,
+    /// For a session, the listening socket.
+    pub post: Option<RawFd>,
+}
+
+pub(super) fn mismatch() -> io::Error {
+    io::Error::other("a record does not match what came with it")
+}
