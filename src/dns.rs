@@ -62,3 +62,8 @@ fn settings(servers: &[SocketAddr]) -> (ResolverConfig, ResolverOpts) {
         ResolverOpts::default(),
     )
 }
+
+/// Asks a resolver of the config's own. With no such name, the answer has no addresses.
+pub async fn ask(resolver: &crate::plan::Resolver, name: &str) -> Result<Answer, String> {
+    resolve(&resolver.servers, name, resolver.family).await
+}

@@ -15,7 +15,12 @@ impl App {
     pub(super) fn status(&self) -> Status {
         let listeners = self.proxy.listeners().iter().map(|listener| ListenerStatus {
             name: listener.stats.name.clone(),
-            pools: listener.plan.routes.iter().map(|route| route.target.pool.clone()).collect(),
+            pools: listener
+                .plan
+                .routes
+                .iter()
+                .map(|route| route.targets()[0].pool.clone())
+                .collect(),
             active: listener.stats.open(),
             total: listener.stats.sum(|tally| &tally.opened),
         });

@@ -20,6 +20,8 @@ pub fn lower(source: &Arc<Source>, entry: At<file::Pool>, plan: &mut Plan) -> Re
         family: entry.address_family,
         destinations: Vec::new(),
         balance: entry.balance.unwrap_or_default(),
+        method: None,
+        proxy_protocol: None,
         checking: health::checking(source, &entry.health_check)?,
         ejection: health::ejection(&entry.ejection),
         slow_start: span(&entry.slow_start),
@@ -50,7 +52,7 @@ pub fn lower(source: &Arc<Source>, entry: At<file::Pool>, plan: &mut Plan) -> Re
     }
 
     let mut listeners = ports::lower(source, &pool.name, &entry)?;
-    pool.destinations = listeners.iter().map(|it| it.routes[0].target.destination).collect();
+    pool.destinations = listeners.iter().map(|it| it.routes[0].targets()[0].destination).collect();
     pool.destinations.sort();
     pool.destinations.dedup();
     plan.listeners.append(&mut listeners);
@@ -85,7 +87,7 @@ fn nodes(
         None => ClusterChoice { place: pool.clone(), ..ClusterChoice::default() },
     };
     let address_type = entry.address_type.unwrap_or_default();
-    Ok(Some(Nodes { cluster, members, backups, address_type }))
+    Ok(Some(Nodes { cluster, members, backups, peers: Vec::new(), address_type }))
 }
 
 fn fixed(
@@ -103,6 +105,7 @@ fn fixed(
         Ok(FixedMember {
             address,
             weight: entry.weight.unwrap_or_default().0,
+            peer: None,
             role: if entry.backup == Some(true) { Role::Backup } else { Role::Member },
         })
     };

@@ -8,8 +8,8 @@ use super::de::At;
 use super::file;
 use super::values::{ListenIp, Parsed, count, span};
 use crate::plan::{
-    Access, Bind, Destination, Listener, Network, PortRange, Problem, Protocol, Route, Source,
-    Target,
+    Access, Action, Bind, Destination, Listener, Network, PortRange, Problem, Protocol, Route,
+    Source, Target,
 };
 
 const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -71,15 +71,16 @@ fn listener(
         return Err(Problem::new(format!("src {src} and dest {dest} differ in length"))
             .hint("make `dest` one port, or a range as long as `src`"));
     }
-    let usual = Route::new(Target {
+    let usual = Route::new(Action::Pool(Target {
         pool: name.clone(),
         destination: Destination { protocol, ports: Some(dest) },
-    });
+        key: None,
+    }));
     let route = Route {
         connect_timeout: span(&pool.connect_timeout).unwrap_or(usual.connect_timeout),
         connect_tries: count(&pool.connect_tries).unwrap_or(usual.connect_tries),
         idle_timeout: span(&pool.idle_timeout),
-        half_close_timeout: span(&pool.half_close_timeout).unwrap_or(usual.half_close_timeout),
+        half_close_timeout: span(&pool.half_close_timeout).or(usual.half_close_timeout),
         ..usual
     };
     let bind = Bind::Inet { ip: port.address.as_ref().and_then(|ip| ip.0.0), ports: src };

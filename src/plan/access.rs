@@ -35,6 +35,8 @@ pub struct Access {
     rules: HashMap<IpNet, (usize, bool)>,
     prefix_lengths: Vec<u8>,
     otherwise: bool,
+    /// For a client on a Unix socket.
+    pub unix: bool,
 }
 
 impl Access {
@@ -46,11 +48,12 @@ impl Access {
         let mut prefix_lengths: Vec<_> = rules.keys().map(IpNet::prefix_len).collect();
         prefix_lengths.sort_unstable();
         prefix_lengths.dedup();
-        Self { rules, prefix_lengths, otherwise }
+        Self { rules, prefix_lengths, otherwise, unix: otherwise }
     }
 
     pub fn admits(&self, client: Option<IpAddr>) -> bool {
-        let rule = |&length| self.rules.get(&IpNet::new(client?, length).ok()?.trunc());
+        let Some(client) = client else { return self.unix };
+        let rule = |&length| self.rules.get(&IpNet::new(client, length).ok()?.trunc());
         self.prefix_lengths
             .iter()
             .filter_map(rule)

@@ -1,16 +1,15 @@
-//! Listeners, and the routes that lead from them to pools.
+//! Listeners, and the addresses that they bind.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use super::{Access, Destination, Host, HostPort, Place, Port, PortRange};
+use super::{Access, Host, HostPort, Intake, Place, Port, PortRange, Route, SocketOptions};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize, strum::Display,
@@ -30,8 +29,12 @@ pub struct Listener {
     pub max_open: Option<u32>,
     pub max_per_client: Option<u32>,
     pub access: Option<Arc<Access>>,
-    /// Never empty. The first is the default.
+    pub intake: Intake,
+    pub socket: SocketOptions,
+    /// Never empty. The first one's logs serve for a client that gets to no route.
     pub routes: Vec<Route>,
+    /// Listeners for single addresses, which this wildcard's socket takes clients in for.
+    pub guests: Vec<Listener>,
     pub place: Place,
 }
 
@@ -44,7 +47,10 @@ impl Listener {
             max_open: None,
             max_per_client: None,
             access: None,
+            intake: Intake::default(),
+            socket: SocketOptions::default(),
             routes: vec![route],
+            guests: Vec::new(),
             place: Place::default(),
         }
     }
@@ -57,56 +63,8 @@ impl Listener {
 
 impl fmt::Display for Listener {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let targets: Vec<_> = self.routes.iter().map(|route| route.target.to_string()).collect();
+        let targets: Vec<_> = self.routes.iter().map(|route| route.action.to_string()).collect();
         write!(f, "{} -> {}", self.name(), targets.join("; "))
-    }
-}
-
-/// Where a listener's clients go, and how they are relayed.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Route {
-    pub target: Target,
-    pub connect_timeout: Duration,
-    pub connect_tries: u32,
-    pub idle_timeout: Option<Duration>,
-    /// How long a connection may be silent once one side has finished sending.
-    pub half_close_timeout: Duration,
-    /// A session ends when each of its datagrams has had this many replies.
-    pub responses: Option<u32>,
-    pub per_datagram: bool,
-}
-
-impl Route {
-    pub fn new(target: Target) -> Self {
-        Self {
-            target,
-            connect_timeout: Duration::from_secs(2),
-            connect_tries: 3,
-            idle_timeout: None,
-            half_close_timeout: Duration::from_secs(3600),
-            responses: None,
-            per_datagram: false,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Target {
-    pub pool: Arc<str>,
-    pub destination: Destination,
-}
-
-impl Target {
-    /// The backend's port for a client that came to the listener's port at `offset`.
-    pub fn port_at(&self, offset: u16) -> Option<u16> {
-        self.destination.ports.map(|ports| ports.at(offset))
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "pool {}", self.pool)?;
-        self.destination.ports.map_or(Ok(()), |ports| write!(f, ", port {ports}"))
     }
 }
 

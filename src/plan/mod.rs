@@ -5,30 +5,46 @@
 mod access;
 mod address;
 mod health;
+mod intake;
 mod listener;
+mod patterns;
 mod pool;
 mod ports;
 mod problem;
+mod route;
 mod selector;
+mod shared;
 mod source;
+pub mod text;
+mod upstream;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use tracing::Level;
+
+use crate::telemetry::output::Sink;
 pub use access::{Access, Network};
 pub use address::{Address, Host, HostPort};
 pub use health::{Checking, Ejection, Probe, ProbeKind, Schedule};
-pub use listener::{Bind, Listener, Protocol, Route, Target};
+pub use intake::{Intake, Keepalive, KeyLimit, Preread, ProxyHeader, SocketOptions};
+pub use listener::{Bind, Listener, Protocol};
+pub use patterns::{Groups, Pattern, Patterns, group_names};
 pub use pool::{
     AddressFamily, AddressType, Balance, ClusterChoice, Destination, FixedMember, Nodes, Pool,
     Role, Weight,
 };
 pub use ports::{Port, PortRange};
 pub use problem::{Problem, nearest};
+pub use route::{
+    AccessLog, Action, BackendTls, Computed, ProxyVersion, Route, SourceAddress, Target,
+};
 pub use selector::{Field, NodeSelector, Requirement};
+pub use shared::Shared;
 pub use source::{Place, Source};
+pub use upstream::{Lookup, Method, Peer, Resolver};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
@@ -40,6 +56,8 @@ pub struct Plan {
     pub max_connections: Option<u32>,
     pub shutdown_timeout: Duration,
     pub watch_config: bool,
+    /// Where Doorman's own log goes, and from which level; stderr if empty.
+    pub logs: Vec<(Sink, Level)>,
     pub pools: Vec<Pool>,
     pub listeners: Vec<Listener>,
 }

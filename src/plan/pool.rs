@@ -9,7 +9,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Checking, Ejection, HostPort, NodeSelector, Place, PortRange, Protocol};
+use super::{
+    Checking, Ejection, HostPort, Method, NodeSelector, Peer, Place, PortRange, Protocol,
+    ProxyVersion,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
@@ -20,6 +23,11 @@ pub struct Pool {
     pub family: Option<AddressFamily>,
     pub destinations: Vec<Destination>,
     pub balance: Balance,
+    /// Set for an nginx upstream, whose method and peers then stand in for `balance`, `ejection`,
+    /// the tiers and the rule against Doorman's own listeners.
+    pub method: Option<Method>,
+    /// Its checks open with a PROXY header, as its connections do.
+    pub proxy_protocol: Option<ProxyVersion>,
     pub checking: Option<Checking>,
     pub ejection: Option<Ejection>,
     pub slow_start: Option<Duration>,
@@ -38,6 +46,8 @@ impl Pool {
             family: None,
             destinations: Vec::new(),
             balance: Balance::default(),
+            method: None,
+            proxy_protocol: None,
             checking: None,
             ejection: None,
             slow_start: None,
@@ -80,6 +90,8 @@ pub struct Nodes {
     pub cluster: ClusterChoice,
     pub members: Vec<NodeSelector>,
     pub backups: Vec<NodeSelector>,
+    /// In an upstream, one for each selector: those of `members`, then those of `backups`.
+    pub peers: Vec<Arc<Peer>>,
     pub address_type: AddressType,
 }
 
@@ -96,6 +108,8 @@ pub struct FixedMember {
     pub address: HostPort,
     pub weight: Weight,
     pub role: Role,
+    /// In an upstream.
+    pub peer: Option<Arc<Peer>>,
 }
 
 #[derive(

@@ -82,6 +82,20 @@ impl Claim {
         Self(backend.clone())
     }
 
+    /// What to list as tried, should this fail.
+    pub fn choice(&self) -> BackendId {
+        self.id
+    }
+
+    pub fn note_failure(&self, error: &std::io::Error) {
+        self.gate.note_failure(error);
+    }
+
+    /// The backend accepted a connection, or answered a datagram.
+    pub fn note_success(&self) {
+        self.gate.note_success();
+    }
+
     /// A claim, unless the backend has `most` already.
     pub(super) fn within(backend: &Arc<Backend>, most: u32) -> Option<Self> {
         backend

@@ -29,6 +29,8 @@ pub struct Balancer {
 /// What a pick depends on.
 pub struct Request<'a> {
     pub client: Option<IpAddr>,
+    /// The value of the target's key, for an upstream that hashes one.
+    pub key: &'a [u8],
     /// The port that the route asks for.
     pub port: Option<u16>,
     /// Backends that have already failed this client.
@@ -46,6 +48,11 @@ impl Balancer {
 
     pub fn pick(&self, request: &Request) -> Result<(Claim, Address), Miss> {
         self.table.load().pick(request, || self.turn.fetch_add(1, Relaxed))
+    }
+
+    /// Counts a connection that an earlier process made to `backend`.
+    pub fn reclaim(&self, backend: &Arc<Backend>) -> Claim {
+        Claim::new(backend)
     }
 
     /// The backend whose turn it is, for balancing datagrams one by one. Writes nothing shared.

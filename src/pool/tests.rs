@@ -30,7 +30,12 @@ fn balancer(balance: Balance, tiers: &[&[Entry]]) -> Balancer {
 
 fn pick(balancer: &Balancer, client: u32, tried: &[BackendId]) -> Option<Claim> {
     balancer
-        .pick(&Request { client: Some(Ipv4Addr::from_bits(client).into()), port: None, tried })
+        .pick(&Request {
+            client: Some(Ipv4Addr::from_bits(client).into()),
+            key: &[],
+            port: None,
+            tried,
+        })
         .ok()
         .map(|(claim, _)| claim)
 }

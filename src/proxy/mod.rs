@@ -93,7 +93,7 @@ impl Proxy {
         self.posts.clear();
         let mut posts: Vec<Vec<Post>> = self.workers.0.iter().map(|_| Vec::new()).collect();
         for plan in &plan.listeners {
-            let balancers = plan.routes.iter().map(|route| balancer(&route.target)).collect();
+            let balancers = plan.routes.iter().map(|route| balancer(route.targets()[0])).collect();
             let stats = self.stats_of(&plan.name(), plan.protocol);
             let listener = Arc::new(Listener { plan: plan.clone(), stats, balancers });
             for (offset, bind) in plan.bind.split().into_iter().enumerate() {
@@ -154,7 +154,7 @@ impl Proxy {
     /// The listener that a record came from or, if the config has dropped it, a stand-in.
     fn listener_for(&mut self, record: &Record) -> Arc<Listener> {
         let same = |it: &&Arc<Listener>| {
-            it.stats.name == record.listener && it.plan.routes[0].target.pool == record.pool
+            it.stats.name == record.listener && it.plan.routes[0].targets()[0].pool == record.pool
         };
         if let Some(listener) = self.listeners.iter().find(same) {
             return listener.clone();
@@ -162,11 +162,12 @@ impl Proxy {
         let protocol = record.protocol();
         let route = Route {
             idle_timeout: record.idle_timeout_ms.map(Duration::from_millis),
-            half_close_timeout: Duration::from_millis(record.half_close_timeout_ms),
-            ..Route::new(Target {
+            half_close_timeout: Some(Duration::from_millis(record.half_close_timeout_ms)),
+            ..Route::new(plan::Action::Pool(Target {
                 pool: record.pool.clone(),
                 destination: Destination { protocol, ports: None },
-            })
+                key: None,
+            }))
         };
         Arc::new(Listener {
             plan: plan::Listener::new(protocol, Bind::port(None, 0), route),

@@ -67,12 +67,12 @@ impl Record {
         let ms = |duration: Duration| duration.as_millis() as u64;
         Self {
             listener: listener.stats.name.clone(),
-            pool: route.target.pool.clone(),
+            pool: route.targets()[0].pool.clone(),
             backend: backend.address.clone(),
             age_ms: ms(age),
             idle_ms: ms(idle),
             idle_timeout_ms: route.idle_timeout.map(ms),
-            half_close_timeout_ms: ms(route.half_close_timeout),
+            half_close_timeout_ms: route.half_close_timeout.map_or(0, ms),
             flow,
         }
     }

@@ -3,6 +3,7 @@
 mod exposition;
 mod instruments;
 pub mod log;
+pub mod output;
 mod queue;
 
 pub use exposition::{Exposition, Kind};

@@ -99,11 +99,11 @@ impl Connection {
 
     /// Starts on the next backend, or gives up for `cause` if there is none.
     fn connect(&mut self, poller: &mut Poller, mut cause: Cause) -> Step {
-        let (client, port) = (self.peer.ip(), self.route().target.port_at(self.offset));
+        let (client, port) = (self.peer.ip(), self.route().targets()[0].port_at(self.offset));
         while let Stage::Connecting { tried } = &self.stage
             && tried.len() < self.route().connect_tries as usize
         {
-            let pick = self.listener.balancers[0].pick(&Request { client, port, tried });
+            let pick = self.listener.balancers[0].pick(&Request { client, key: &[], port, tried });
             let (claim, address) = pick.map_err(|miss| Cause::of_miss(miss, cause))?;
             let serial = poller.next_serial();
             let socket = sockets::connect(Protocol::Tcp, &address).and_then(|socket| {
@@ -211,7 +211,7 @@ impl Connection {
 
     /// A reset discards what a socket has yet to send, so it waits until that has gone.
     fn pass_reset(&mut self, poller: &mut Poller) -> Step {
-        let patience = self.route().half_close_timeout;
+        let patience = self.route().half_close_timeout.unwrap_or_default();
         let (Stage::Resetting { by, unacknowledged }, Some(leg)) = (&mut self.stage, &self.backend)
         else {
             return Ok(());
@@ -246,8 +246,8 @@ impl Connection {
             return Some((route.connect_timeout, Cause::ConnectFailed));
         }
         let half_closed = self.client.shut || self.backend.as_ref().is_some_and(|leg| leg.end.shut);
-        let half_closed =
-            half_closed.then_some((route.half_close_timeout, Cause::HalfCloseTimeout));
+        let half_closed = half_closed
+            .then_some((route.half_close_timeout.unwrap_or_default(), Cause::HalfCloseTimeout));
         let idle = route.idle_timeout.map(|timeout| (timeout, Cause::IdleTimeout));
         idle.into_iter().chain(half_closed).min_by_key(|(timeout, _)| *timeout)
     }

@@ -115,12 +115,14 @@ impl Sessions {
         let client = Some(key.path.peer.ip().to_canonical());
         let listener = Ticket::issue(&post.listener, client)?;
         let route = &post.listener.plan.routes[0];
-        let port = route.target.port_at(post.offset);
+        let port = route.targets()[0].port_at(post.offset);
         let (mut tried, mut cause) = (Vec::<BackendId>::new(), Cause::NoBackend);
         while tried.len() < route.connect_tries as usize {
             let pick = match chosen.take() {
                 Some(entry) => entry.claim(port).ok_or(Miss::AllFull),
-                None => listener.balancers[0].pick(&Request { client, port, tried: &tried }),
+                None => {
+                    listener.balancers[0].pick(&Request { client, key: &[], port, tried: &tried })
+                }
             };
             let (claim, address) = pick.map_err(|miss| Cause::of_miss(miss, cause))?;
             match sockets::connect(Protocol::Udp, &address) {

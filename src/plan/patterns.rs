@@ -1,0 +1,143 @@
+//! Looks a value up by exact text, host name wildcards and regular expressions, in nginx's order.
+
+use std::collections::HashMap;
+
+use fancy_regex::{Regex, RegexBuilder};
+
+/// A client chooses the text, so a pattern gets a bounded effort.
+const MAX_BACKTRACKS: usize = 100_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Pattern {
+    /// Of any letter case, as are the next two.
+    Exact(String),
+    /// `*.example.com`, held as `.example.com`.
+    Suffix(String),
+    /// `www.*`, held as `www.`.
+    Prefix(String),
+    Regex {
+        source: String,
+        any_case: bool,
+    },
+}
+
+impl Pattern {
+    /// A host name, which may start with `*.` or end with `.*`. `.example.com` is two patterns.
+    pub fn of_host(name: &str) -> Result<Vec<Self>, String> {
+        let patterns = match (name.strip_prefix('*'), name.strip_suffix('*')) {
+            (Some(suffix), None) if suffix.len() > 1 && suffix.starts_with('.') => {
+                vec![Self::Suffix(suffix.into())]
+            }
+            (None, Some(prefix)) if prefix.len() > 1 && prefix.ends_with('.') => {
+                vec![Self::Prefix(prefix.into())]
+            }
+            _ if name.len() > 1 && name.starts_with('.') => {
+                vec![Self::Exact(name[1..].into()), Self::Suffix(name.into())]
+            }
+            _ => vec![Self::Exact(name.into())],
+        };
+        let stars = usize::from(!matches!(patterns[0], Self::Exact(_)));
+        if name.matches('*').count() > stars || name.contains("..") {
+            return Err(format!(
+                "`{name}` is not a host name; a wildcard is `*.example.com` or `www.*`"
+            ));
+        }
+        Ok(patterns)
+    }
+}
+
+/// What a regular expression captured.
+pub struct Groups {
+    pub numbered: Vec<Vec<u8>>,
+    pub named: Vec<(String, Vec<u8>)>,
+}
+
+pub struct Patterns<T> {
+    /// A final dot is no part of the text.
+    pub host_names: bool,
+    exact: HashMap<Vec<u8>, T>,
+    suffixes: HashMap<Vec<u8>, T>,
+    prefixes: HashMap<Vec<u8>, T>,
+    regexes: Vec<(Regex, T)>,
+}
+
+impl<T> Patterns<T> {
+    pub fn new(host_names: bool) -> Self {
+        let (exact, suffixes, prefixes, regexes) = Default::default();
+        Self { host_names, exact, suffixes, prefixes, regexes }
+    }
+
+    /// The pattern's value, which is `value` unless the pattern was there already.
+    pub fn entry(&mut self, pattern: &Pattern, value: T) -> Result<&mut T, String> {
+        let (table, text) = match pattern {
+            Pattern::Exact(text) => (&mut self.exact, text),
+            Pattern::Suffix(text) => (&mut self.suffixes, text),
+            Pattern::Prefix(text) => (&mut self.prefixes, text),
+            Pattern::Regex { source, any_case } => {
+                return Ok(&mut self.regexes.push_mut((compile(source, *any_case)?, value)).1);
+            }
+        };
+        Ok(table.entry(text.to_ascii_lowercase().into()).or_insert(value))
+    }
+
+    pub fn get(&self, text: &[u8]) -> Option<(&T, Option<Groups>)> {
+        self.all(text).next()
+    }
+
+    /// Every match, best first.
+    pub fn all<'a>(&'a self, text: &[u8]) -> impl Iterator<Item = (&'a T, Option<Groups>)> {
+        let text = text.strip_suffix(b".").filter(|_| self.host_names).unwrap_or(text);
+        let lower = text.to_ascii_lowercase();
+        // No name has more labels, and a longer text must not cost a lookup for each of its dots.
+        let dots = || {
+            (0..lower.len())
+                .filter(|&index| lower[index] == b'.' && index > 0 && index + 1 < lower.len())
+        };
+        let suffixes = dots()
+            .filter(|dot| lower.len() - dot < 256)
+            .filter_map(|dot| self.suffixes.get(&lower[dot..]));
+        let prefixes = dots()
+            .rev()
+            .filter(|&dot| dot < 256)
+            .filter_map(|dot| self.prefixes.get(&lower[..=dot]));
+        let by_name: Vec<_> =
+            self.exact.get(&lower).into_iter().chain(suffixes).chain(prefixes).collect();
+        let text = if self.regexes.is_empty() { String::new() } else { widen(text) };
+        let by_regex = self.regexes.iter().filter_map(move |(regex, value)| {
+            let captures = regex.captures(Some(&text).filter(|text| !text.is_empty())?).ok()??;
+            let bytes = |group: Option<fancy_regex::Match>| {
+                group.map_or(Vec::new(), |it| it.as_str().chars().map(|c| c as u8).collect())
+            };
+            let named = regex
+                .capture_names()
+                .flatten()
+                .map(|name| (name.to_owned(), bytes(captures.name(name))));
+            Some((
+                value,
+                Some(Groups {
+                    numbered: captures.iter().map(bytes).collect(),
+                    named: named.collect(),
+                }),
+            ))
+        });
+        by_name.into_iter().map(|value| (value, None)).chain(by_regex)
+    }
+}
+
+/// The names of a regular expression's groups, or what is wrong with it.
+pub fn group_names(source: &str) -> Result<Vec<String>, String> {
+    Ok(compile(source, false)?.capture_names().flatten().map(str::to_owned).collect())
+}
+
+fn compile(source: &str, any_case: bool) -> Result<Regex, String> {
+    let regex = RegexBuilder::new(&widen(source.as_bytes()))
+        .case_insensitive(any_case)
+        .backtrack_limit(MAX_BACKTRACKS)
+        .build();
+    regex.map_err(|error| format!("`{source}` is not a regular expression: {error}"))
+}
+
+/// A character for each byte, since nginx's expressions match bytes.
+fn widen(bytes: &[u8]) -> String {
+    bytes.iter().map(|&byte| char::from(byte)).collect()
+}
