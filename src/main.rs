@@ -11,6 +11,7 @@ mod discovery;
 mod dns;
 mod handover;
 mod health;
+mod nginx;
 mod plan;
 mod pool;
 mod proxy;
