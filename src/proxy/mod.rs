@@ -1,5 +1,7 @@
 //! The data plane: worker threads that relay TCP and UDP, and the handle that directs them.
 
+pub mod header;
+pub mod hello;
 mod limits;
 mod listener;
 mod poller;

@@ -1,0 +1,89 @@
+//! Settings for TLS to backends.
+
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::sign::SingleCertAndKey;
+use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+
+use super::trust::Servers;
+use super::{PROVIDER, Versions, files, protocols};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Client {
+    /// The CA file. Without one, any certificate will do.
+    pub verify: Option<PathBuf>,
+    pub crl: Option<PathBuf>,
+    /// A certificate chain and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    pub send_name: bool,
+    pub versions: Versions,
+    pub alpn: Vec<String>,
+}
+
+/// For a client that sends no secret and trusts no answer, and so can take any certificate.
+pub static UNVERIFIED: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
+    Arc::new(client(&Client { send_name: true, ..Client::default() }).expect("it reads no file"))
+});
+
+pub fn client(settings: &Client) -> Result<ClientConfig, String> {
+    let verifier: Arc<dyn ServerCertVerifier> = match &settings.verify {
+        Some(ca) => Arc::new(Servers::read(ca, settings.crl.as_deref())?),
+        None => Arc::new(Anyone),
+    };
+    let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+        .with_protocol_versions(&settings.versions.list()?)
+        .map_err(|error| error.to_string())?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier);
+    let mut config = match &settings.identity {
+        Some((chain, key)) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(
+            files::identity(chain, key)?,
+        ))),
+        None => builder.with_no_client_auth(),
+    };
+    config.enable_sni = settings.send_name;
+    config.alpn_protocols = protocols(&settings.alpn)?;
+    Ok(config)
+}
+
+/// Takes any server.
+#[derive(Debug)]
+struct Anyone;
+
+impl ServerCertVerifier for Anyone {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        PROVIDER.signature_verification_algorithms.supported_schemes()
+    }
+}

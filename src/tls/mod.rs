@@ -1,0 +1,54 @@
+//! rustls settings, made from files, and what there is to say about a client's TLS connection.
+
+mod client;
+mod facts;
+mod files;
+mod server;
+mod trust;
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::{SupportedProtocolVersion, version};
+
+pub use client::{Client, UNVERIFIED, client};
+pub use facts::fact;
+pub use server::{ClientAuth, Server, server};
+
+#[allow(
+    deprecated,
+    reason = "it lacks post-quantum key exchange, but needs no C++ or CMake to build"
+)]
+static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(ring::default_provider()));
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Versions {
+    pub tls12: bool,
+    pub tls13: bool,
+}
+
+impl Default for Versions {
+    fn default() -> Self {
+        Self { tls12: true, tls13: true }
+    }
+}
+
+impl Versions {
+    fn list(self) -> Result<Vec<&'static SupportedProtocolVersion>, String> {
+        match (self.tls12, self.tls13) {
+            (true, true) => Ok(vec![&version::TLS13, &version::TLS12]),
+            (true, false) => Ok(vec![&version::TLS12]),
+            (false, true) => Ok(vec![&version::TLS13]),
+            (false, false) => Err("Doorman speaks only TLS 1.2 and 1.3; allow one of them".into()),
+        }
+    }
+}
+
+fn protocols(alpn: &[String]) -> Result<Vec<Vec<u8>>, String> {
+    let protocol = |name: &String| match name.len() {
+        1..=255 => Ok(name.clone().into_bytes()),
+        _ => Err(format!("the ALPN protocol `{name}` is not 1 to 255 bytes long")),
+    };
+    alpn.iter().map(protocol).collect()
+}

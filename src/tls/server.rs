@@ -1,0 +1,107 @@
+//! Settings for terminating clients' TLS.
+
+use std::path::PathBuf;
+use std::ptr;
+use std::sync::{Arc, LazyLock};
+
+use rustls::SupportedCipherSuite::{Tls12, Tls13};
+use rustls::crypto::{CipherSuiteCommon, CryptoProvider, ring};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ClientHello, NoClientAuth, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use rustls::{ServerConfig, ServerConnection, Tls12CipherSuite, Tls13CipherSuite};
+
+use super::trust::Clients;
+use super::{PROVIDER, Versions, files, protocols};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Server {
+    /// Certificate chains and their keys.
+    pub identities: Vec<(PathBuf, PathBuf)>,
+    pub client_auth: ClientAuth,
+    pub crl: Option<PathBuf>,
+    pub versions: Versions,
+    pub alpn: Vec<String>,
+    pub prefer_server_order: bool,
+}
+
+/// Whether clients show a certificate, and the CA file that it is verified against.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub enum ClientAuth {
+    #[default]
+    Off,
+    Required(PathBuf),
+    /// A client may show none, but not a bad one.
+    Optional(PathBuf),
+    /// A client may show any that it has the key for.
+    OptionalNoCa,
+}
+
+/// For servers that take any certificate. A connection keeps nothing of its settings that can be
+/// read back but its cipher suite, so these have copies of the suites to be known by.
+static UNVERIFYING: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let copies = PROVIDER.cipher_suites.iter().map(|suite| match *suite {
+        Tls12(it) => Tls12(Box::leak(Box::new(Tls12CipherSuite {
+            common: CipherSuiteCommon { ..it.common },
+            ..*it
+        }))),
+        Tls13(it) => Tls13(Box::leak(Box::new(Tls13CipherSuite {
+            common: CipherSuiteCommon { ..it.common },
+            ..*it
+        }))),
+    });
+    Arc::new(CryptoProvider { cipher_suites: copies.collect(), ..CryptoProvider::clone(&PROVIDER) })
+});
+
+/// Whether the client's certificate, if it showed one, had to be a trusted one.
+pub(super) fn verifies(connection: &ServerConnection) -> bool {
+    let used = connection.negotiated_cipher_suite();
+    PROVIDER.cipher_suites.iter().any(|suite| match (*suite, used) {
+        (Tls12(ours), Some(Tls12(used))) => ptr::eq(ours, used),
+        (Tls13(ours), Some(Tls13(used))) => ptr::eq(ours, used),
+        _ => false,
+    })
+}
+
+pub fn server(settings: &Server) -> Result<ServerConfig, String> {
+    if settings.identities.is_empty() {
+        return Err("terminating TLS needs a certificate and its key".into());
+    }
+    let identities = settings.identities.iter();
+    let identities = identities.map(|(chain, key)| files::identity(chain, key).map(Arc::new));
+    let identities = Identities(identities.collect::<Result<_, _>>()?);
+    let crl = settings.crl.as_deref();
+    let (provider, verifier): (_, Arc<dyn ClientCertVerifier>) = match &settings.client_auth {
+        ClientAuth::Off => (&*PROVIDER, Arc::new(NoClientAuth)),
+        ClientAuth::Required(ca) => (&*PROVIDER, Arc::new(Clients::read(ca, crl, true)?)),
+        ClientAuth::Optional(ca) => (&*PROVIDER, Arc::new(Clients::read(ca, crl, false)?)),
+        ClientAuth::OptionalNoCa => (&*UNVERIFYING, Arc::new(Clients::default())),
+    };
+    let mut config = ServerConfig::builder_with_provider(provider.clone())
+        .with_protocol_versions(&settings.versions.list()?)
+        .map_err(|error| error.to_string())?
+        .with_client_cert_verifier(verifier)
+        .with_cert_resolver(Arc::new(identities));
+    config.alpn_protocols = protocols(&settings.alpn)?;
+    config.ignore_client_order = settings.prefer_server_order;
+    // Keys of its own, so that no session resumes on a route, or after a reload, that trusts less.
+    config.ticketer = ring::Ticketer::new().map_err(|error| error.to_string())?;
+    Ok(config)
+}
+
+#[derive(Debug)]
+struct Identities(Vec<Arc<CertifiedKey>>);
+
+impl ResolvesServerCert for Identities {
+    /// The first that the client can verify, and has a cipher suite for.
+    fn resolve(&self, hello: ClientHello) -> Option<Arc<CertifiedKey>> {
+        let usable = |identity: &&Arc<CertifiedKey>| {
+            identity.key.choose_scheme(hello.signature_schemes()).is_some()
+                && PROVIDER.cipher_suites.iter().any(|suite| {
+                    suite.usable_for_signature_algorithm(identity.key.algorithm())
+                        && hello.cipher_suites().contains(&suite.suite())
+                })
+        };
+        self.0.iter().find(usable).or(self.0.first()).cloned()
+    }
+}
