@@ -1,14 +1,19 @@
 //! The shape of the YAML file. A map's first key is the one that a plain value sets.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Deserializer};
 
 use super::de::At;
-use super::values::{Count, DnsServer, LabelText, ListenIp, Parsed, PoolName, Span, UrlPath, Wait};
+use super::values::{
+    Count, DnsServer, LabelText, ListenAddress, NamePattern, Parsed, PoolName, Rate, Sender,
+    ServerName, Span, UrlPath, Wait,
+};
 use crate::plan::{
-    AddressFamily, AddressType, Balance, Bind, Field, HostPort, Network, Port, PortRange, Weight,
+    AddressFamily, AddressType, Balance, Bind, Field, HostPort, Network, Port, PortRange,
+    ProxyVersion, Weight,
 };
 
 #[derive(Default, Deserialize)]
@@ -22,6 +27,7 @@ pub struct File {
     pub watch_config: Option<bool>,
     pub shutdown_timeout: Option<Parsed<Wait>>,
     pub max_connections: Option<Parsed<Count>>,
+    pub access_log: Option<AccessLog>,
     #[serde(deserialize_with = "present")]
     pub node_pools: Option<At<Option<Vec<At<Pool>>>>>,
 }
@@ -78,6 +84,10 @@ pub struct Pool {
     pub slow_start: Option<Parsed<Span>>,
     pub max_connections_per_backend: Option<Parsed<Count>>,
     pub drain_timeout: Option<Parsed<Wait>>,
+    pub proxy_protocol: Option<ProxyVersion>,
+    #[serde(default, deserialize_with = "present")]
+    pub backend_tls: Option<At<BackendTls>>,
+    pub source_address: Option<Parsed<IpAddr>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -164,23 +174,34 @@ pub struct FixedMember {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TcpPort {
-    pub src: Parsed<PortRange>,
+    pub src: Option<Parsed<PortRange>>,
     pub dest: Option<Parsed<PortRange>>,
-    pub address: Option<Parsed<ListenIp>>,
+    pub address: Option<Parsed<ListenAddress>>,
     pub max_connections: Option<Parsed<Count>>,
     pub max_connections_per_client: Option<Parsed<Count>>,
+    #[serde(default, deserialize_with = "present")]
+    pub server_names: Option<Vec<Parsed<NamePattern>>>,
+    #[serde(default)]
+    pub alpn: Vec<String>,
+    #[serde(default, deserialize_with = "present")]
+    pub tls: Option<At<Tls>>,
     #[serde(default, deserialize_with = "present")]
     pub allow: Option<Vec<Parsed<Network>>>,
     #[serde(default)]
     pub deny: Vec<Parsed<Network>>,
+    #[serde(default)]
+    pub accept_proxy_from: Vec<Parsed<Sender>>,
+    pub upload_rate: Option<Parsed<Rate>>,
+    pub download_rate: Option<Parsed<Rate>>,
+    pub access_log: Option<bool>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct UdpPort {
-    pub src: Parsed<PortRange>,
+    pub src: Option<Parsed<PortRange>>,
     pub dest: Option<Parsed<PortRange>>,
-    pub address: Option<Parsed<ListenIp>>,
+    pub address: Option<Parsed<ListenAddress>>,
     pub idle_timeout: Option<Parsed<Span>>,
     pub responses: Option<u32>,
     pub per_datagram: Option<bool>,
@@ -190,6 +211,52 @@ pub struct UdpPort {
     pub allow: Option<Vec<Parsed<Network>>>,
     #[serde(default)]
     pub deny: Vec<Parsed<Network>>,
+    #[serde(default)]
+    pub accept_proxy_from: Vec<Parsed<Sender>>,
+    pub upload_rate: Option<Parsed<Rate>>,
+    pub download_rate: Option<Parsed<Rate>>,
+    pub access_log: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename = "$filled", rename_all = "camelCase")]
+pub struct Tls {
+    pub certificate: PathBuf,
+    pub key: Option<PathBuf>,
+    pub client_ca: Option<PathBuf>,
+    pub client_auth: Option<ClientAuth>,
+    pub crl: Option<PathBuf>,
+    pub alpn: Option<Vec<String>>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ClientAuth {
+    Required,
+    Optional,
+}
+
+#[derive(Deserialize)]
+#[serde(rename = "$filled", rename_all = "camelCase")]
+pub struct BackendTls {
+    pub ca: Option<PathBuf>,
+    pub server_name: Option<Parsed<ServerName>>,
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub insecure_skip_verify: Option<bool>,
+}
+
+#[derive(Deserialize)]
+pub struct AccessLog {
+    pub path: Option<String>,
+    pub format: Option<LogFormat>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 /// Tells a key with nothing after it from one that is not there.

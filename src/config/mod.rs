@@ -1,13 +1,16 @@
 //! doorman.yaml to a [`Plan`].
 
+mod access_log;
 mod de;
 mod file;
 mod health;
 mod pools;
 mod ports;
 mod selectors;
+mod sharing;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod tree;
 mod values;
 
@@ -71,9 +74,11 @@ fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
             .at(&source.place(pools.offset))
             .hint("leave it out for the default pools, or write `[]` for none")
     })?;
+    let logs = file.access_log.as_ref().and_then(|entry| access_log::lower(source, entry));
     for pool in pools {
-        pools::lower(&pools_source, pool, &mut plan)?;
+        pools::lower(&pools_source, pool, logs.as_ref(), &mut plan)?;
     }
+    plan.listeners = sharing::join(plan.listeners)?;
 
     plan.admin = admin_listeners(source, &mut file);
     plan.dns_servers = file.dns.servers.into_iter().map(|server| server.0.0).collect();

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::access_log::Logs;
 use super::de::At;
 use super::values::{count, span};
 use super::{beside, file, health, ports, selectors};
@@ -10,7 +11,12 @@ use crate::plan::{
     ClusterChoice, FixedMember, Host, Nodes, Place, Plan, Pool, Problem, Role, Source,
 };
 
-pub fn lower(source: &Arc<Source>, entry: At<file::Pool>, plan: &mut Plan) -> Result<(), Problem> {
+pub fn lower(
+    source: &Arc<Source>,
+    entry: At<file::Pool>,
+    logs: Option<&Logs>,
+    plan: &mut Plan,
+) -> Result<(), Problem> {
     let At { offset, value: mut entry } = entry;
     let place = source.place(offset);
     let mut pool = Pool {
@@ -21,7 +27,7 @@ pub fn lower(source: &Arc<Source>, entry: At<file::Pool>, plan: &mut Plan) -> Re
         destinations: Vec::new(),
         balance: entry.balance.unwrap_or_default(),
         method: None,
-        proxy_protocol: None,
+        proxy_protocol: entry.proxy_protocol,
         checking: health::checking(source, &entry.health_check)?,
         ejection: health::ejection(&entry.ejection),
         slow_start: span(&entry.slow_start),
@@ -50,8 +56,14 @@ pub fn lower(source: &Arc<Source>, entry: At<file::Pool>, plan: &mut Plan) -> Re
             "give the Unix socket a pool with only `tcpPorts`",
         ));
     }
+    if !entry.udp_ports.is_empty() && entry.backend_tls.is_some() {
+        return Err(incomplete(
+            "way to send UDP over TLS",
+            "give `udpPorts` a pool without `backendTls`",
+        ));
+    }
 
-    let mut listeners = ports::lower(source, &pool.name, &entry)?;
+    let mut listeners = ports::lower(source, &pool, &entry, logs)?;
     pool.destinations = listeners.iter().map(|it| it.routes[0].targets()[0].destination).collect();
     pool.destinations.sort();
     pool.destinations.dedup();
@@ -96,7 +108,10 @@ fn fixed(
 ) -> Result<Vec<FixedMember>, Problem> {
     let mut seen = HashSet::new();
     let lower = |At { offset, value: entry }: At<file::FixedMember>| {
-        let address = entry.address.0;
+        let mut address = entry.address.0;
+        if let Host::Unix(path) = &mut address.host {
+            *path = beside(source, path).into();
+        }
         if !seen.insert(address.clone()) {
             return Err(Problem::new(format!("{address} is listed twice"))
                 .at(&source.place(offset))

@@ -1,4 +1,5 @@
 use super::*;
+use crate::plan::{Intake, Route};
 
 fn plan(text: &str) -> Plan {
     parse(&Source::new("test.yaml", text)).unwrap()
@@ -60,6 +61,12 @@ fn what_is_ambiguous_is_refused_at_its_line() {
         ("nodeSelectors: [{labels: }]", "found nothing"),
         ("nodeSelectors: [{roles: []}]", "role names"),
         ("udpPorts: [{src: 53, allow: []}]", "everyone or no one"),
+        ("udpPorts: [{dest: 53}]", "`src` is missing"),
+        ("udpPorts: [{src: 53, uploadRate: 1g}]", "bytes a second"),
+        ("udpPorts: [{src: 53, accessLog: true}]", "no access log"),
+        ("udpPorts: [{address: 'unix:/a'}]", "cannot take UDP"),
+        ("backendTls: {ca: a, insecureSkipVerify: true}", "does nothing"),
+        ("backendTls: {ca: /absent.crt}", "cannot read /absent.crt"),
         ("balance:\u{a0}roundRobin", "non-breaking space"),
         (&format!("balance: {}", "[".repeat(100_000)), "too deeply"),
         ("nodeSelectors: [{labels: !gpu }]", "quote text"),
@@ -72,5 +79,67 @@ fn what_is_ambiguous_is_refused_at_its_line() {
             format!("nodePools:\n- name: a\n  addresses: [b]\n  tcpPorts: [80]\n  {setting}\n");
         let problem = problem(&text);
         assert!(problem.contains(message) && problem.contains("test.yaml:5:"), "{problem}");
+    }
+}
+
+/// Pools `p0`, `p1` and so on, a line each from line 2, with one TCP port apiece.
+fn with_ports(ports: &[&str]) -> String {
+    let pool =
+        |(index, port)| format!("- {{name: p{index}, addresses: b, tcpPorts: {{{port}}}}}\n");
+    "nodePools:\n".to_owned() + &ports.iter().enumerate().map(pool).collect::<String>()
+}
+
+#[test]
+fn a_plain_port_has_everything_off() {
+    let listener = &plan(&with_ports(&["src: 80"])).listeners[0];
+    assert_eq!(listener.intake, Intake::default());
+    assert_eq!(listener.routes, [Route::new(listener.routes[0].action.clone())]);
+}
+
+#[test]
+fn entries_that_share_a_port_become_one_listener() {
+    let plan = plan(&with_ports(&[
+        "src: 443, allow: [10.0.0.1, 10.0.0.2]",
+        "src: 443, allow: [10.0.0.2, 10.0.0.1], serverNames: a.example",
+        "src: 443, allow: [10.0.0.1, 10.0.0.2], serverNames: a.example, alpn: h2",
+    ]));
+    let [listener] = &plan.listeners[..] else { panic!("{:?}", plan.listeners) };
+    let routes = listener.routes.iter().map(|route| (&*route.targets()[0].pool, route.is_default));
+    assert_eq!(routes.collect::<Vec<_>>(), [("p2", false), ("p0", true), ("p1", false)]);
+    assert!(listener.intake.preread.is_some());
+}
+
+#[test]
+fn entries_that_cannot_share_a_port_are_refused_with_both_places() {
+    for (first, second, message) in [
+        ("", "", "clashes"),
+        ("serverNames: a.example", "serverNames: A.example.", "`a.example` twice"),
+        ("serverNames: .a.example", "serverNames: '*.a.example'", "`*.a.example` twice"),
+        ("alpn: [h2, x]", "alpn: h2", "ALPN `h2` twice"),
+        ("serverNames: a", "deny: 10.0.0.1", "`deny`"),
+        ("serverNames: a", "maxConnections: 1", "`maxConnections`"),
+        ("serverNames: a", "acceptProxyFrom: 10.0.0.1", "`acceptProxyFrom`"),
+    ] {
+        let problem =
+            problem(&with_ports(&[&format!("src: 1, {first}"), &format!("src: 1, {second}")]));
+        for part in [message, "test.yaml:2", "test.yaml:3"] {
+            assert!(problem.contains(part), "{problem}");
+        }
+    }
+}
+
+#[test]
+fn a_half_written_port_is_not_taken_for_an_open_one() {
+    for (port, message) in [
+        ("src: 1, tls: ", "`certificate` is missing"),
+        ("src: 1, tls: {certificate: a, clientCa: }", "found nothing"),
+        ("src: 1, tls: {certificate: a, clientAuth: required}", "without `clientCa`"),
+        ("src: 1, serverNames: []", "every name or none"),
+        ("src: 1, serverNames: 'a:443'", "not a host name"),
+        ("src: 1, address: 'unix:/a'", "no `src`"),
+        ("address: 'unix:/a'", "one `dest`"),
+    ] {
+        let problem = problem(&with_ports(&[port]));
+        assert!(problem.contains(message), "{problem}");
     }
 }

@@ -2,12 +2,14 @@
 
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
 
-use crate::plan::{Address, HostPort, Requirement};
+use crate::plan::{Address, Host, HostPort, Network, Pattern, Requirement};
 
 /// Longer than anyone means, and short enough to add to a clock.
 const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);
@@ -96,17 +98,87 @@ impl FromStr for PoolName {
     }
 }
 
-/// The IP address that a port listens on; `*` is all of them.
-pub struct ListenIp(pub Option<IpAddr>);
+/// Where a port listens; `*` is every IP address.
+pub enum ListenAddress {
+    Ip(Option<IpAddr>),
+    Unix(Arc<Path>),
+}
 
-impl FromStr for ListenIp {
+impl FromStr for ListenAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(HostPort { host: Host::Unix(path), .. }) => return Ok(Self::Unix(path)),
+            Err(error) if text.starts_with("unix:") => return Err(error),
+            _ => {}
+        }
         match text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
-            Ok(ip) => Ok(Self(Some(ip.to_canonical()))),
-            Err(_) if text == "*" => Ok(Self(None)),
+            Ok(ip) => Ok(Self::Ip(Some(ip.to_canonical()))),
+            Err(_) if text == "*" => Ok(Self::Ip(None)),
             Err(_) => Err(format!("`{text}` is not an IP address (the port goes in `src`)")),
+        }
+    }
+}
+
+/// Who sends PROXY headers: a network, or with `unix` the clients of a Unix socket.
+pub struct Sender(pub Option<Network>);
+
+impl FromStr for Sender {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Ok(Self(if text.eq_ignore_ascii_case("unix") { None } else { Some(text.parse()?) }))
+    }
+}
+
+/// A TLS server name, which may have a wildcard.
+pub struct NamePattern(pub Vec<Pattern>);
+
+impl FromStr for NamePattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.*".contains(&byte);
+        if name.is_empty() || !name.bytes().all(allowed) {
+            return Err(format!("`{text}` is not a host name, such as `*.example.com`"));
+        }
+        Pattern::of_host(&name).map(Self)
+    }
+}
+
+/// The name or the IP address that a backend's certificate must be for.
+pub struct ServerName(pub String);
+
+impl FromStr for ServerName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match rustls::pki_types::ServerName::try_from(text) {
+            Ok(_) => Ok(Self(text.to_owned())),
+            Err(_) => Err(format!("`{text}` is not a DNS name or an IP address")),
+        }
+    }
+}
+
+/// Bytes a second: `500`, `64k`, `10m`.
+pub struct Rate(pub u64);
+
+impl FromStr for Rate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (number, shift) = match (text.strip_suffix(['k', 'K']), text.strip_suffix(['m', 'M'])) {
+            (Some(number), _) => (number, 10),
+            (_, Some(number)) => (number, 20),
+            _ => (text, 0),
+        };
+        match number.parse::<u32>() {
+            Ok(number @ 1..) => Ok(Self(u64::from(number) << shift)),
+            _ => {
+                Err(format!("`{text}` is not a number of bytes a second, such as 500, 64k or 10m"))
+            }
         }
     }
 }
