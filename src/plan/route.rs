@@ -34,6 +34,8 @@ pub struct Route {
     pub requests: Option<u32>,
     /// A session ends when each of its datagrams has had this many replies.
     pub responses: Option<u32>,
+    /// A session that times out short of its replies counts against its backend.
+    pub silence_is_failure: bool,
     pub per_datagram: bool,
 
     /// For terminating; the listener's [`Intake`](super::Intake) says whether to.
@@ -62,6 +64,7 @@ impl Route {
             half_close_timeout: Some(Duration::from_secs(3600)),
             requests: None,
             responses: None,
+            silence_is_failure: false,
             per_datagram: false,
             tls: None,
             backend_tls: None,

@@ -1,6 +1,5 @@
 //! Who is let in: access lists, caps, and the descriptor budget.
 
-use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::rc::Rc;
@@ -8,8 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::client::Step;
 use super::listener::Local;
 use super::stats::Cause;
+use super::zones;
+use crate::plan::text::Geo;
 use crate::plan::{Plan, Protocol};
 
 /// The kernel's default `fs.nr_open`, for when the hard limit is "unlimited".
@@ -75,54 +77,45 @@ fn source_ports() -> Option<u64> {
 
 /// A place among a listener's open connections or sessions, given back when dropped.
 pub struct Ticket {
-    listener: Rc<Local>,
-    /// The client, if it has been counted against a cap of its own.
-    counted: Option<IpAddr>,
+    local: Rc<Local>,
+    /// Its count against its client's own cap, if there is one.
+    counted: Option<Box<zones::Entry>>,
 }
 
 impl Ticket {
-    pub fn issue(listener: &Rc<Local>, client: Option<IpAddr>) -> Result<Self, Cause> {
-        if listener.plan.access.as_ref().is_some_and(|access| !access.admits(client)) {
-            return Err(Cause::Denied);
-        }
-        let (ticket, excess) = Self::count(listener, client);
-        match excess {
-            Some(cause) => {
-                tracing::warn!(
-                    "{} turns a client away: {}",
-                    listener.stats.name,
-                    <&str>::from(cause)
-                );
-                Err(cause)
-            }
-            None => Ok(ticket),
-        }
-    }
-
-    /// For a client that an earlier process let in.
-    pub fn honour(listener: &Rc<Local>, client: Option<IpAddr>) -> Self {
-        Self::count(listener, client).0
-    }
-
-    fn count(listener: &Rc<Local>, client: Option<IpAddr>) -> (Self, Option<Cause>) {
-        let (plan, cost) = (&listener.plan, cost(listener.plan.protocol));
+    /// Also says whether there was room; if not, the ticket is good only for seeing the client out.
+    pub fn issue(listener: &Rc<Local>) -> (Self, Step) {
+        let (plan, budget, cost) =
+            (&listener.plan, &listener.commons.budget, cost(listener.plan.protocol));
         let others = listener.stats.open.fetch_add(1, Relaxed);
-        let used = listener.budget.used.fetch_add(cost, Relaxed) + cost;
-        let budget = &listener.budget;
+        let used = budget.used.fetch_add(cost, Relaxed) + cost;
         let crowded = plan.protocol == Protocol::Udp
             && budget.sessions.fetch_add(1, Relaxed) >= budget.max_sessions.load(Relaxed);
-        let counted = client.filter(|_| plan.max_per_client.is_some());
-        let of_client = counted.map(|client| {
-            *listener.stats.clients.lock().entry(client).and_modify(|open| *open += 1).or_insert(1)
-        });
-        let excess = if of_client > plan.max_per_client {
-            Some(Cause::ClientLimit)
-        } else if plan.max_open.is_some_and(|most| others >= u64::from(most)) {
-            Some(Cause::ListenerLimit)
+        let ticket = Self { local: listener.clone(), counted: None };
+        let room = if plan.max_open.is_some_and(|most| others >= u64::from(most)) {
+            ticket.refuse(Cause::ListenerLimit)
+        } else if crowded || !budget.allows(used, others * cost, cost) {
+            ticket.refuse(Cause::OverallLimit)
         } else {
-            (crowded || !budget.allows(used, others * cost, cost)).then_some(Cause::OverallLimit)
+            Ok(())
         };
-        (Self { listener: listener.clone(), counted }, excess)
+        (ticket, room)
+    }
+
+    /// Applies the access list and the client's own cap.
+    pub fn vet(&mut self, client: Option<IpAddr>) -> Step {
+        if self.plan.access.as_ref().is_some_and(|access| !access.admits(client)) {
+            return Err(Cause::Denied);
+        }
+        let Some((most, client)) = self.plan.max_per_client.zip(client) else { return Ok(()) };
+        let (entry, open) = self.stats.clients.enter(&Geo::number(client).to_be_bytes());
+        self.counted = Some(Box::new(entry));
+        if open > most { self.refuse(Cause::ClientLimit) } else { Ok(()) }
+    }
+
+    fn refuse(&self, cause: Cause) -> Step {
+        tracing::warn!("{} turns a client away: {}", self.stats.name, <&str>::from(cause));
+        Err(cause)
     }
 }
 
@@ -137,24 +130,17 @@ impl Deref for Ticket {
     type Target = Local;
 
     fn deref(&self) -> &Local {
-        &self.listener
+        &self.local
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
+        let budget = &self.commons.budget;
         self.stats.open.fetch_sub(1, Relaxed);
-        self.budget.used.fetch_sub(cost(self.plan.protocol), Relaxed);
+        budget.used.fetch_sub(cost(self.plan.protocol), Relaxed);
         if self.plan.protocol == Protocol::Udp {
-            self.budget.sessions.fetch_sub(1, Relaxed);
-        }
-        if let Some(client) = self.counted
-            && let Entry::Occupied(mut open) = self.stats.clients.lock().entry(client)
-        {
-            *open.get_mut() -= 1;
-            if *open.get() == 0 {
-                open.remove();
-            }
+            budget.sessions.fetch_sub(1, Relaxed);
         }
     }
 }

@@ -1,52 +1,143 @@
-//! A listener as the workers see it: its plan, joined to balancers and counters.
+//! A listener as the workers see it: its plan, joined to balancers, logs and counters.
 
-use std::io;
+use std::collections::HashMap;
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::limits::Budget;
-use super::stats::{Cause, ConnectError, Stats, Tally};
-use crate::plan;
-use crate::pool::{Backend, Balancer};
+use super::Commons;
+use super::hello::Hello;
+use super::stats::{Stats, Tally};
+use super::zones::Zone;
+use crate::plan::{self, Action, Bind, Groups, Intake, Patterns, Target};
+use crate::pool::Balancer;
+use crate::telemetry::output::{Output, Sink};
+
+/// What a listener's plan is joined to.
+pub(super) trait Wiring {
+    fn balancer(&mut self, target: &Target) -> Arc<Balancer>;
+    fn stats(&mut self, listener: &plan::Listener) -> Arc<Stats>;
+    fn zone(&mut self, name: &Arc<str>) -> Arc<Zone>;
+    fn output(&mut self, sink: &Sink) -> Option<Arc<Output>>;
+}
 
 pub struct Listener {
     pub plan: plan::Listener,
     pub stats: Arc<Stats>,
+    pub(super) guests: Vec<Arc<Listener>>,
     /// One for each of the plan's routes.
-    pub(super) balancers: Vec<Arc<Balancer>>,
+    pub(super) routes: Vec<Wired>,
+    /// One for each of the intake's limits.
+    pub(super) zones: Vec<Arc<Zone>>,
+    /// It only relays to one pool, so nothing need be kept about its clients.
+    pub(super) is_plain: bool,
+    /// The routes that each server name leads to.
+    names: Patterns<Vec<usize>>,
+}
+
+pub(super) struct Wired {
+    /// Of the route's one pool, if it has one.
+    pub balancer: Arc<Balancer>,
+    /// Of the pools that a computed address may name.
+    pub balancers: HashMap<Arc<str>, Arc<Balancer>>,
+    pub outputs: Vec<Option<Arc<Output>>>,
+}
+
+impl Listener {
+    pub(super) fn new(plan: &plan::Listener, wiring: &mut impl Wiring) -> Arc<Self> {
+        let mut names = Patterns::new(true);
+        let mut routes = Vec::new();
+        for (index, route) in plan.routes.iter().enumerate() {
+            for pattern in &route.server_names {
+                // Each was compiled once already, when the config was read.
+                let _ = names.entry(pattern, Vec::new()).map(|routes| routes.push(index));
+            }
+            let (mut balancer, mut balancers) = Default::default();
+            match &route.action {
+                Action::Pool(target) => balancer = wiring.balancer(target),
+                _ => {
+                    balancers = route
+                        .targets()
+                        .iter()
+                        .map(|it| (it.pool.clone(), wiring.balancer(it)))
+                        .collect()
+                }
+            }
+            let outputs = route.logs.iter().map(|log| wiring.output(&log.sink)).collect();
+            routes.push(Wired { balancer, balancers, outputs });
+        }
+        let takes_anyone =
+            plan.intake == Intake { variables: plan.intake.variables.clone(), ..Intake::default() };
+        Arc::new(Self {
+            stats: wiring.stats(plan),
+            guests: plan.guests.iter().map(|guest| Self::new(guest, wiring)).collect(),
+            zones: plan.intake.limits.iter().map(|limit| wiring.zone(&limit.zone)).collect(),
+            is_plain: takes_anyone && matches!(&plan.routes[..], [route] if is_plain(route)),
+            plan: plan.clone(),
+            routes,
+            names,
+        })
+    }
+
+    pub(super) fn route_for(&self, hello: &Hello) -> Option<(usize, Option<Groups>)> {
+        let offered =
+            |protocol: &String| hello.alpn.iter().any(|offer| offer == protocol.as_bytes());
+        let best = |candidates: &mut dyn Iterator<Item = usize>| {
+            let alpn = |&index: &usize| &self.plan.routes[index].alpn;
+            let fitting = candidates
+                .filter(|index| alpn(index).is_empty() || alpn(index).iter().any(offered));
+            fitting.min_by_key(|index| alpn(index).is_empty())
+        };
+        let named = self
+            .names
+            .all(&hello.server_name)
+            .find_map(|(routes, groups)| Some((best(&mut routes.iter().copied())?, groups)));
+        let mut defaults =
+            (0..self.routes.len()).filter(|&index| self.plan.routes[index].is_default);
+        named.or_else(|| Some((best(&mut defaults)?, None)))
+    }
+}
+
+fn is_plain(route: &plan::Route) -> bool {
+    matches!(route.action, Action::Pool(Target { key: None, .. }))
+        && route.is_default
+        && route.alpn.is_empty()
+        && route.logs.is_empty()
+        && route.backend_tls.is_none()
+        && route.proxy_protocol.is_none()
+        && route.source.is_none()
+        && route.upload_rate.is_none()
+        && route.download_rate.is_none()
 }
 
 /// One worker's handle on a listener, which its connections share without atomic counting.
 pub struct Local {
     pub listener: Arc<Listener>,
     pub tally: Arc<Tally>,
-    pub budget: Arc<Budget>,
+    pub commons: Arc<Commons>,
+    guests: HashMap<IpAddr, Rc<Local>>,
 }
 
 impl Local {
-    pub fn new(listener: Arc<Listener>, worker: usize, budget: &Arc<Budget>) -> Rc<Self> {
-        Rc::new(Self {
-            tally: listener.stats.tallies[worker].clone(),
-            listener,
-            budget: budget.clone(),
-        })
+    pub fn new(listener: Arc<Listener>, worker: usize, commons: &Arc<Commons>) -> Rc<Self> {
+        let guests = listener.guests.iter().filter_map(|guest| match guest.plan.bind {
+            Bind::Inet { ip: Some(ip), .. } => {
+                Some((ip, Self::new(guest.clone(), worker, commons)))
+            }
+            _ => None,
+        });
+        let (guests, tally) = (guests.collect(), listener.stats.tallies[worker].clone());
+        Rc::new(Self { listener, tally, commons: commons.clone(), guests })
     }
 
-    /// Counts a failure to reach a backend, and says what it means for the client.
-    pub fn note_failure(&self, backend: &Backend, error: &io::Error) -> Cause {
-        let kind = ConnectError::from(error);
-        self.tally.connect_errors[kind as usize].add(1);
-        let (name, address) = (&self.stats.name, &backend.address);
-        if kind == ConnectError::Resources {
-            tracing::warn!(
-                "{name}: this host has no descriptor or source port left to reach {address}: {error}"
-            );
-            return Cause::Resources;
+    /// This listener or the guest that a client is for. `local` is asked only if there are guests.
+    pub fn host_or_guest(self: &Rc<Self>, local: impl FnOnce() -> Option<IpAddr>) -> &Rc<Self> {
+        if self.guests.is_empty() {
+            self
+        } else {
+            local().and_then(|ip| self.guests.get(&ip)).unwrap_or(self)
         }
-        tracing::warn!("{name}: cannot reach {address}: {error}");
-        backend.gate.note_failure(error);
-        Cause::ConnectFailed
     }
 }
 

@@ -1,22 +1,27 @@
 //! The data plane: worker threads that relay TCP and UDP, and the handle that directs them.
 
+mod client;
 pub mod header;
 pub mod hello;
 mod limits;
 mod listener;
+mod lookups;
 mod poller;
 mod sockets;
 mod stats;
 mod tcp;
+mod throttle;
 pub mod transfer;
 mod udp;
+mod wiring;
 mod worker;
+mod zones;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 pub use listener::Listener;
@@ -24,19 +29,39 @@ pub use sockets::{Growth, Sockets};
 pub use stats::{Cause, ConnectError, Side, Stats, Tally};
 
 use self::limits::Budget;
+use self::lookups::Lookups;
 use self::transfer::{Arrival, Flow, Parcel, Record, Sink};
+use self::wiring::Lasting;
 use self::worker::{Command, Post, Remote};
-use crate::plan::{self, Bind, Destination, Plan, Protocol, Route, Target};
+use crate::plan::{self, Action, Bind, Destination, Plan, Problem, Route, Target};
 use crate::pool::{Backend, Balancer};
+
+/// What all workers share.
+struct Commons {
+    budget: Budget,
+    /// Some backend with connections is not simply to keep them.
+    doubts: AtomicBool,
+    lookups: Lookups,
+    workers: OnceLock<Workers>,
+}
+
+impl Commons {
+    fn announce_answer(&self) {
+        self.workers
+            .get()
+            .into_iter()
+            .flat_map(|workers| &workers.0)
+            .for_each(|worker| worker.send(Command::Answer));
+    }
+}
 
 pub struct Proxy {
     pub workers: Workers,
     pub descriptors: u64,
-    budget: Arc<Budget>,
-    doubts: Arc<AtomicBool>,
+    commons: Arc<Commons>,
+    /// Guests included.
     listeners: Vec<Arc<Listener>>,
-    /// By listener name, for as long as the listener or one of its connections exists.
-    stats: BTreeMap<String, Arc<Stats>>,
+    lasting: Lasting,
     /// Which worker serves each listening socket.
     posts: HashMap<RawFd, usize>,
 }
@@ -45,19 +70,32 @@ impl Proxy {
     /// The workers take commands at once, but do no I/O before [`Workers::resume`].
     pub fn start(threads: usize) -> io::Result<Self> {
         let descriptors = limits::raise_descriptor_limit();
-        let (budget, doubts) = (Arc::<Budget>::default(), Arc::<AtomicBool>::default());
-        let workers =
-            (0..threads).map(|index| worker::spawn(index, budget.clone(), doubts.clone()));
-        let workers = Workers(workers.collect::<io::Result<_>>()?);
+        let commons = Commons {
+            budget: Budget::default(),
+            doubts: false.into(),
+            lookups: Lookups::new(),
+            workers: OnceLock::new(),
+        };
+        let commons = Arc::new(commons);
+        let workers = Workers(
+            (0..threads)
+                .map(|index| worker::spawn(index, commons.clone()))
+                .collect::<io::Result<_>>()?,
+        );
+        commons.workers.get_or_init(|| workers.clone());
         Ok(Self {
             workers,
             descriptors,
-            budget,
-            doubts,
+            commons,
             listeners: Vec::new(),
-            stats: BTreeMap::new(),
+            lasting: Lasting::new(threads),
             posts: HashMap::new(),
         })
+    }
+
+    /// Opens the plan's access logs for [`Proxy::serve`]. Changes nothing that runs.
+    pub fn open_logs(&mut self, plan: &Plan) -> Result<(), Problem> {
+        self.lasting.open_logs(&plan.listeners)
     }
 
     pub fn threads(&self) -> usize {
@@ -70,17 +108,17 @@ impl Proxy {
 
     /// Includes listeners that are gone but still have connections.
     pub fn stats(&self) -> impl Iterator<Item = &Arc<Stats>> {
-        self.stats.values()
+        self.lasting.stats()
     }
 
     /// `doubts` says that some backend with connections is not simply to keep them.
     pub fn set_doubts(&self, doubts: bool) {
-        self.doubts.store(doubts, Relaxed);
+        self.commons.doubts.store(doubts, Relaxed);
     }
 
     /// Forgets the counts of listeners that are gone, along with their connections.
     pub fn sweep(&mut self) {
-        self.stats.retain(|_, stats| Arc::strong_count(stats) > 1);
+        self.lasting.sweep();
     }
 
     /// Makes the workers serve exactly the plan's listeners.
@@ -90,14 +128,12 @@ impl Proxy {
         sockets: &Sockets,
         balancer: impl Fn(&Target) -> Arc<Balancer>,
     ) {
-        self.budget.set(plan, self.descriptors, sockets.iter().count() as u64);
+        self.commons.budget.set(plan, self.descriptors, sockets.iter().count() as u64);
         self.listeners.clear();
         self.posts.clear();
         let mut posts: Vec<Vec<Post>> = self.workers.0.iter().map(|_| Vec::new()).collect();
         for plan in &plan.listeners {
-            let balancers = plan.routes.iter().map(|route| balancer(route.targets()[0])).collect();
-            let stats = self.stats_of(&plan.name(), plan.protocol);
-            let listener = Arc::new(Listener { plan: plan.clone(), stats, balancers });
+            let listener = self.lasting.wire(plan, &balancer);
             for (offset, bind) in plan.bind.split().into_iter().enumerate() {
                 // By port and not by offset, so that a socket keeps its worker, and its sessions,
                 // when its range changes.
@@ -112,7 +148,8 @@ impl Proxy {
                     });
                 }
             }
-            self.listeners.push(listener);
+            self.listeners.push(listener.clone());
+            self.listeners.extend(listener.guests.iter().cloned());
         }
         for (worker, posts) in self.workers.0.iter().zip(posts) {
             worker.send(Command::Serve(posts));
@@ -132,7 +169,7 @@ impl Proxy {
         for (turn, parcel) in parcels.into_iter().enumerate() {
             let record = &parcel.record;
             let (worker, post) = match &record.flow {
-                Flow::Tcp { .. } => (turn % arrivals.len(), None),
+                Flow::Tcp { .. } | Flow::Waiting { .. } => (turn % arrivals.len(), None),
                 Flow::Udp { socket, .. } => {
                     match sockets.get(socket).and_then(|ours| Some((*ours, self.posts.get(ours)?)))
                     {
@@ -143,7 +180,9 @@ impl Proxy {
             };
             let listener = routes.entry((record.listener.clone(), record.pool.clone()));
             let listener = listener.or_insert_with(|| self.listener_for(record)).clone();
-            arrivals[worker].push(Arrival { listener, backend: backend(record), post, parcel });
+            let of_no_pool = || Backend::new(record.backend.clone(), Arc::default());
+            let backend = if record.pool.is_empty() { of_no_pool() } else { backend(record) };
+            arrivals[worker].push(Arrival { listener, backend, post, parcel });
         }
         let (reply, replies) = mpsc::channel();
         for (worker, arrivals) in self.workers.0.iter().zip(arrivals) {
@@ -155,35 +194,29 @@ impl Proxy {
 
     /// The listener that a record came from or, if the config has dropped it, a stand-in.
     fn listener_for(&mut self, record: &Record) -> Arc<Listener> {
+        let leads_there = |route: &Route| {
+            record.pool.is_empty() || route.targets().iter().any(|it| it.pool == record.pool)
+        };
         let same = |it: &&Arc<Listener>| {
-            it.stats.name == record.listener && it.plan.routes[0].targets()[0].pool == record.pool
+            it.stats.name == record.listener && it.plan.routes.iter().any(leads_there)
         };
         if let Some(listener) = self.listeners.iter().find(same) {
             return listener.clone();
         }
         let protocol = record.protocol();
+        let target = Target {
+            pool: record.pool.clone(),
+            destination: Destination { protocol, ports: None },
+            key: None,
+        };
         let route = Route {
             idle_timeout: record.idle_timeout_ms.map(Duration::from_millis),
-            half_close_timeout: Some(Duration::from_millis(record.half_close_timeout_ms)),
-            ..Route::new(plan::Action::Pool(Target {
-                pool: record.pool.clone(),
-                destination: Destination { protocol, ports: None },
-                key: None,
-            }))
+            half_close_timeout: record.half_close_timeout_ms.map(Duration::from_millis),
+            ..Route::new(Action::Pool(target))
         };
-        Arc::new(Listener {
-            plan: plan::Listener::new(protocol, Bind::port(None, 0), route),
-            stats: self.stats_of(&record.listener, protocol),
-            balancers: vec![Arc::default()],
-        })
-    }
-
-    fn stats_of(&mut self, name: &str, protocol: Protocol) -> Arc<Stats> {
-        let threads = self.threads();
-        self.stats
-            .entry(name.into())
-            .or_insert_with(|| Arc::new(Stats::new(name.into(), protocol, threads)))
-            .clone()
+        let bind = record.listener.split_once('/').and_then(|(_, bind)| bind.parse().ok());
+        let plan = plan::Listener::new(protocol, bind.unwrap_or(Bind::port(None, 0)), route);
+        self.lasting.wire(&plan, &|_| Arc::default())
     }
 }
 
@@ -194,9 +227,26 @@ pub struct Workers(Vec<Remote>);
 impl Workers {
     /// Pauses each worker in turn, and has it send all that it holds to `sink`. Blocks.
     pub fn export(&self, sink: &Arc<dyn Sink>) -> io::Result<()> {
+        self.each_in_turn(|reply| Command::Export(sink.clone(), reply))
+    }
+
+    /// After an export that succeeded: lets go of it all, and goes on with what could not move.
+    pub fn release(&self) {
+        let _ = self.each_in_turn(Command::Release);
+    }
+
+    /// Closes every connection and session, so that each is counted and logged.
+    pub fn stop(&self) {
+        let _ = self.each_in_turn(Command::Stop);
+    }
+
+    fn each_in_turn(
+        &self,
+        command: impl Fn(mpsc::Sender<io::Result<()>>) -> Command,
+    ) -> io::Result<()> {
         self.0.iter().try_for_each(|worker| {
             let (reply, replied) = mpsc::channel();
-            worker.send(Command::Export(sink.clone(), reply));
+            worker.send(command(reply));
             replied.recv().map_err(io::Error::other)?
         })
     }

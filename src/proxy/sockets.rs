@@ -1,9 +1,10 @@
 //! Opens sockets: those that listen, and those that reach backends.
 
 use std::collections::HashMap;
+use std::fs::Permissions;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
-use crate::plan::{Address, Bind, Place, Plan, Problem, Protocol};
+use crate::plan::{Address, Bind, Keepalive, Place, Plan, Problem, Protocol, SocketOptions};
 use crate::sys;
 
 /// The kernel cuts both down to its own maximum: `net.core.somaxconn` and `net.core.rmem_max`.
@@ -62,13 +63,21 @@ impl Sockets {
                 .bind
                 .ports()
                 .is_some_and(|ports| ports.count() <= MAX_PORTS_ON_EVERY_WORKER);
-            (listener.protocol, &listener.bind, &listener.place, if few { threads } else { 1 })
+            (
+                listener.protocol,
+                &listener.bind,
+                &listener.place,
+                &listener.socket,
+                if few { threads } else { 1 },
+            )
         });
-        let admin = plan.admin.iter().map(|admin| (Protocol::Tcp, &admin.bind, &admin.place, 1));
+        let usual = SocketOptions::default();
+        let admin =
+            plan.admin.iter().map(|admin| (Protocol::Tcp, &admin.bind, &admin.place, &usual, 1));
         let mut next = HashMap::new();
-        for (protocol, binds, place, size) in proxied.chain(admin) {
+        for (protocol, binds, place, options, size) in proxied.chain(admin) {
             for bind in binds.split() {
-                let group = self.group(protocol, &bind, size, growth);
+                let group = self.group(protocol, &bind, options, size, growth);
                 let group = group.map_err(|error| refusal(protocol, &bind, place, &error))?;
                 next.insert((protocol, bind), group);
             }
@@ -80,6 +89,7 @@ impl Sockets {
         &self,
         protocol: Protocol,
         bind: &Bind,
+        options: &SocketOptions,
         size: usize,
         growth: Growth,
     ) -> io::Result<Vec<Arc<Socket>>> {
@@ -88,10 +98,10 @@ impl Sockets {
         let settled = (protocol == Protocol::Udp || growth == Growth::Later) && !group.is_empty();
         let ours = |(held, other): &(Protocol, Bind)| *held == protocol && other.overlaps(bind);
         while !settled && group.len() < size {
-            group.push(Arc::new(match listen(protocol, bind, !group.is_empty()) {
+            group.push(Arc::new(match listen(protocol, bind, options, !group.is_empty()) {
                 // The listener is moving, as from all of the host's addresses to one of them.
                 Err(error) if error.kind() == ErrorKind::AddrInUse && self.0.keys().any(ours) => {
-                    listen(protocol, bind, true)?
+                    listen(protocol, bind, options, true)?
                 }
                 socket => socket?,
             }));
@@ -100,7 +110,12 @@ impl Sockets {
     }
 }
 
-fn listen(protocol: Protocol, bind: &Bind, join: bool) -> io::Result<Socket> {
+fn listen(
+    protocol: Protocol,
+    bind: &Bind,
+    options: &SocketOptions,
+    join: bool,
+) -> io::Result<Socket> {
     let (ip, port) = match bind {
         Bind::Inet { ip, ports } => (*ip, ports.first()),
         Bind::Unix(path) => return listen_unix(path),
@@ -125,13 +140,15 @@ fn listen(protocol: Protocol, bind: &Bind, join: bool) -> io::Result<Socket> {
             socket.set_reuse_address(true)?;
             // Accepted sockets inherit these.
             socket.set_tcp_nodelay(true)?;
-            socket.set_tcp_keepalive(&KEEPALIVE)?;
+            set_keepalive(&socket, options.keepalive)?;
+            options.receive_buffer.map(|size| socket.set_recv_buffer_size(size)).transpose()?;
+            options.send_buffer.map(|size| socket.set_send_buffer_size(size)).transpose()?;
             socket.bind(&SocketAddr::new(bound, port).into())?;
-            socket.listen(BACKLOG)?;
+            socket.listen(options.backlog.unwrap_or(BACKLOG))?;
         }
         Protocol::Udp => {
-            socket.set_recv_buffer_size(UDP_BUFFER_BYTES)?;
-            socket.set_send_buffer_size(UDP_BUFFER_BYTES)?;
+            socket.set_recv_buffer_size(options.receive_buffer.unwrap_or(UDP_BUFFER_BYTES))?;
+            socket.set_send_buffer_size(options.send_buffer.unwrap_or(UDP_BUFFER_BYTES))?;
             if bind.is_wildcard() {
                 sys::socket::report_local_address(&socket, bound.is_ipv6())?;
             }
@@ -142,20 +159,53 @@ fn listen(protocol: Protocol, bind: &Bind, join: bool) -> io::Result<Socket> {
     Ok(socket)
 }
 
+fn set_keepalive(socket: &Socket, keepalive: Keepalive) -> io::Result<()> {
+    match keepalive {
+        Keepalive::Usual => socket.set_tcp_keepalive(&KEEPALIVE),
+        Keepalive::Off => Ok(()),
+        Keepalive::Custom { idle, interval, count } => {
+            let custom = idle.into_iter().fold(TcpKeepalive::new(), TcpKeepalive::with_time);
+            let custom = interval.into_iter().fold(custom, TcpKeepalive::with_interval);
+            socket.set_tcp_keepalive(&count.into_iter().fold(custom, TcpKeepalive::with_retries))
+        }
+    }
+}
+
 fn listen_unix(path: &Path) -> io::Result<Socket> {
     let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
     let unanswered = |error: io::Error| error.kind() == ErrorKind::ConnectionRefused;
-    if is_socket && connect(Protocol::Tcp, &Address::Unix(path.into())).is_err_and(unanswered) {
+    if is_socket && connect(Protocol::Tcp, &Address::Unix(path.into()), None).is_err_and(unanswered)
+    {
         std::fs::remove_file(path)?;
     }
     let socket = new_socket(Domain::UNIX, Protocol::Tcp)?;
     socket.bind(&SockAddr::unix(path)?)?;
+    // As with a port, anyone may connect; the folder's mode is what keeps people out.
+    std::fs::set_permissions(path, Permissions::from_mode(0o666))?;
     socket.listen(BACKLOG)?;
     Ok(socket)
 }
 
+pub(super) fn local_address(socket: &Socket) -> Option<Address> {
+    let local = socket.local_addr().ok()?;
+    local
+        .as_socket()
+        .map(Address::from)
+        .or_else(|| Some(Address::Unix(local.as_pathname()?.into())))
+}
+
+/// The local end of a connection to a backend.
+pub(super) struct Source {
+    pub address: SocketAddr,
+    pub transparent: bool,
+}
+
 /// Starts connecting; a stream becomes writable when it has.
-pub(super) fn connect(protocol: Protocol, address: &Address) -> io::Result<Socket> {
+pub(super) fn connect(
+    protocol: Protocol,
+    address: &Address,
+    source: Option<Source>,
+) -> io::Result<Socket> {
     let address = match address {
         Address::Inet(address) => SockAddr::from(*address),
         Address::Unix(path) => SockAddr::unix(path)?,
@@ -163,6 +213,17 @@ pub(super) fn connect(protocol: Protocol, address: &Address) -> io::Result<Socke
     let socket = new_socket(address.domain(), protocol)?;
     if protocol == Protocol::Udp && !address.is_unix() {
         sys::socket::report_icmp_errors(&socket, address.is_ipv6())?;
+    }
+    if let Some(Source { address: source, transparent }) = source.filter(|_| !address.is_unix()) {
+        if transparent {
+            sys::socket::allow_any_source(&socket, source.is_ipv6())?;
+        }
+        if source.port() == 0 {
+            sys::socket::defer_port(&socket)?
+        } else {
+            socket.set_reuse_address(true)?
+        }
+        socket.bind(&source.into())?;
     }
     match socket.connect(&address) {
         Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),

@@ -1,8 +1,6 @@
 //! What each listener counts. Every worker has a tally of its own, and a scrape adds them up.
 
-use std::collections::HashMap;
 use std::io;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -10,8 +8,8 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use strum::{EnumCount, IntoStaticStr, VariantArray};
 
+use super::zones::Zone;
 use crate::plan::Protocol;
-use crate::pool::Miss;
 use crate::telemetry::{Counter, Histogram};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
@@ -42,13 +40,13 @@ pub enum Cause {
     ListenerClosed,
     Resources,
     SendFailed,
-}
-
-impl Cause {
-    /// The cause when a pick finds nobody; `so_far` is that of the tries before it.
-    pub(super) fn of_miss(miss: Miss, so_far: Self) -> Self {
-        if miss == Miss::AllFull { Self::BackendLimit } else { so_far }
-    }
+    RateLimit,
+    NoRoute,
+    Malformed,
+    GreetingTimeout,
+    TlsFailed,
+    Unanswered,
+    Stopped,
 }
 
 /// Why an attempt to reach a backend failed.
@@ -87,7 +85,7 @@ pub struct Stats {
     pub protocol: Protocol,
     pub(super) open: AtomicU64,
     /// How many each client has open, where that is capped.
-    pub(super) clients: Mutex<HashMap<IpAddr, u32>>,
+    pub(super) clients: Arc<Zone>,
     pub(super) tallies: Vec<Arc<Tally>>,
 }
 
@@ -112,7 +110,7 @@ impl Stats {
             name,
             protocol,
             open: 0.into(),
-            clients: Mutex::default(),
+            clients: Arc::default(),
             tallies: (0..threads).map(|_| Arc::default()).collect(),
         }
     }

@@ -6,27 +6,33 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::client::{Client, Notes};
 use super::limits::Ticket;
-use super::listener::Listener;
-use crate::plan::{Address, Protocol, Route};
+use super::listener::{Listener, Local};
+use crate::plan::{Address, Protocol};
 use crate::pool::Backend;
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
     pub listener: String,
+    /// Empty for a computed address, and for a client that has no backend yet.
     pub pool: Arc<str>,
+    /// The client's own address if it has none yet.
     pub backend: Address,
     pub age_ms: u64,
     pub idle_ms: u64,
     /// For when the next process's config no longer has this route.
     pub idle_timeout_ms: Option<u64>,
-    pub half_close_timeout_ms: u64,
+    pub half_close_timeout_ms: Option<u64>,
+    /// For logs and variables, where the listener keeps them.
+    pub notes: Option<Notes>,
     pub flow: Flow,
 }
 
@@ -34,21 +40,25 @@ pub struct Record {
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Flow {
     /// Comes with the client's socket and the backend's, and then the bytes held for each.
-    Tcp { peer: Address, offset: u16, connected: bool, ends: [EndRecord; 2] },
+    Tcp { peer: Address, offset: u16, ends: [EndRecord; 2] },
+    /// A connection without a backend yet. Comes with its socket, and what was read from it.
+    Waiting { peer: Address, offset: u16, ahead: usize },
     /// Comes with the backend's socket. `socket` is the id of the one that the client talks to.
     Udp {
         socket: RawFd,
         peer: SocketAddr,
         local: Option<IpAddr>,
+        client: Address,
         per_datagram: bool,
         requests: u64,
         replies: u64,
+        sent: [u64; 2],
     },
 }
 
 #[derive(Deserialize, Serialize)]
 pub struct EndRecord {
-    pub received: u64,
+    pub sent: u64,
     pub eof: bool,
     pub shut: bool,
     pub errno: Option<i32>,
@@ -58,34 +68,47 @@ pub struct EndRecord {
 
 impl Record {
     pub(super) fn new(
-        listener: &Ticket,
-        route: &Route,
-        backend: &Backend,
-        [age, idle]: [Duration; 2],
+        client: &Client,
+        backend: Option<&Backend>,
+        idle: Duration,
+        now: Instant,
         flow: Flow,
     ) -> Self {
-        let ms = |duration: Duration| duration.as_millis() as u64;
+        let (route, ms) = (client.route(), |duration: Duration| duration.as_millis() as u64);
         Self {
-            listener: listener.stats.name.clone(),
-            pool: route.targets()[0].pool.clone(),
-            backend: backend.address.clone(),
-            age_ms: ms(age),
+            listener: client.listener.stats.name.clone(),
+            pool: backend.and(client.pool()).unwrap_or_default(),
+            backend: backend.map_or(&client.peer, |backend| &backend.address).clone(),
+            age_ms: ms(now - client.opened),
             idle_ms: ms(idle),
             idle_timeout_ms: route.idle_timeout.map(ms),
-            half_close_timeout_ms: route.half_close_timeout.map_or(0, ms),
+            half_close_timeout_ms: route.half_close_timeout.map(ms),
+            notes: client.notes(),
             flow,
         }
     }
 
-    /// When it was opened, and when it was last active.
-    pub(super) fn times(&self, now: Instant) -> (Instant, Instant) {
-        let ago = |ms| now.checked_sub(Duration::from_millis(ms)).unwrap_or(now);
-        (ago(self.age_ms), ago(self.idle_ms))
+    pub(super) fn client(
+        &mut self,
+        listener: &Rc<Local>,
+        peer: Address,
+        offset: u16,
+        now: Instant,
+        local: impl FnOnce() -> Option<Address>,
+    ) -> Client {
+        let mut client =
+            Client::new(Ticket::issue(listener).0, peer, offset, ago(now, self.age_ms), local);
+        client.recall(self.notes.take());
+        client
+    }
+
+    pub(super) fn active(&self, now: Instant) -> Instant {
+        ago(now, self.idle_ms)
     }
 
     pub fn protocol(&self) -> Protocol {
         match self.flow {
-            Flow::Tcp { .. } => Protocol::Tcp,
+            Flow::Tcp { .. } | Flow::Waiting { .. } => Protocol::Tcp,
             Flow::Udp { .. } => Protocol::Udp,
         }
     }
@@ -94,9 +117,14 @@ impl Record {
     pub fn attachments(&self) -> (usize, usize) {
         match &self.flow {
             Flow::Tcp { ends, .. } => (2, ends[0].held.saturating_add(ends[1].held)),
+            Flow::Waiting { ahead, .. } => (1, *ahead),
             Flow::Udp { .. } => (1, 0),
         }
     }
+}
+
+fn ago(now: Instant, ms: u64) -> Instant {
+    now.checked_sub(Duration::from_millis(ms)).unwrap_or(now)
 }
 
 /// Records with their sockets and bytes, borrowed from a worker that keeps them all.

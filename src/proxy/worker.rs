@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -14,9 +14,10 @@ use rustix::net::{SocketFlags, acceptfrom_with};
 use slab::Slab;
 use socket2::Socket;
 
-use super::limits::Budget;
+use super::Commons;
 use super::listener::{Listener, Local};
 use super::poller::{Kind, Poller, Timer, Token};
+use super::stats::Cause;
 use super::transfer::{Arrival, Sink};
 use super::{tcp, udp};
 use crate::plan::{Address, Protocol};
@@ -35,6 +36,12 @@ pub enum Command {
     Adopt(Vec<Arrival>, mpsc::Sender<io::Result<()>>),
     /// Begin I/O, or go on with it after an export.
     Resume,
+    /// What was exported is another process's now: go on with only the rest.
+    Release(mpsc::Sender<io::Result<()>>),
+    /// Close everything.
+    Stop(mpsc::Sender<io::Result<()>>),
+    /// A DNS lookup has ended.
+    Answer,
 }
 
 /// One listening socket, as given to one worker.
@@ -68,7 +75,7 @@ impl Remote {
     }
 }
 
-pub fn spawn(index: usize, budget: Arc<Budget>, doubts: Arc<AtomicBool>) -> io::Result<Remote> {
+pub fn spawn(index: usize, commons: Arc<Commons>) -> io::Result<Remote> {
     let (sender, commands) = mpsc::channel();
     let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
     let remote = Remote { commands: sender, bell: bell.clone() };
@@ -76,16 +83,14 @@ pub fn spawn(index: usize, budget: Arc<Budget>, doubts: Arc<AtomicBool>) -> io::
     poller.watch(&bell, Token::new(Kind::Commands, 0, 0))?;
     std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
         let (posts, tcp, udp) = (Slab::new(), tcp::Connections::new(), udp::Sessions::new());
-        Worker { index, budget, doubts, paused: true, commands, bell, poller, posts, tcp, udp }
-            .run()
+        Worker { index, commons, paused: true, commands, bell, poller, posts, tcp, udp }.run()
     })?;
     Ok(remote)
 }
 
 struct Worker {
     index: usize,
-    budget: Arc<Budget>,
-    doubts: Arc<AtomicBool>,
+    commons: Arc<Commons>,
     paused: bool,
     commands: mpsc::Receiver<Command>,
     bell: Arc<OwnedFd>,
@@ -126,7 +131,7 @@ impl Worker {
             }
             if self.poller.now >= next_tick {
                 next_tick = self.poller.now + TICK;
-                let doubts = self.doubts.load(Relaxed);
+                let doubts = self.commons.doubts.load(Relaxed);
                 self.tcp.tick(&mut self.poller, doubts);
                 if doubts {
                     self.udp.review(&mut self.poller);
@@ -156,9 +161,33 @@ impl Worker {
                     );
                 }
                 Command::Adopt(arrivals, reply) => drop(reply.send(self.adopt(arrivals))),
-                Command::Resume => self.paused = false,
+                Command::Resume => {
+                    self.paused = false;
+                    // An answer may have come meanwhile.
+                    self.take_answers();
+                }
+                Command::Answer if self.paused => {}
+                Command::Answer => self.take_answers(),
+                Command::Release(reply) => {
+                    self.tcp.release(&mut self.poller);
+                    self.udp.release(&mut self.poller);
+                    self.leave_all_posts();
+                    self.paused = false;
+                    let _ = reply.send(Ok(()));
+                }
+                Command::Stop(reply) => {
+                    self.tcp.close_all(&mut self.poller, Cause::Stopped);
+                    self.udp.close_all(&mut self.poller, Cause::Stopped);
+                    self.paused = true;
+                    let _ = reply.send(Ok(()));
+                }
             }
         }
+    }
+
+    fn take_answers(&mut self) {
+        self.tcp.on_answer();
+        self.udp.on_answer(&mut self.poller, &self.posts);
     }
 
     fn adopt(&mut self, arrivals: Vec<Arrival>) -> io::Result<()> {
@@ -167,7 +196,7 @@ impl Worker {
         let mut locals = HashMap::new();
         for Arrival { parcel, listener, backend, post } in arrivals {
             let local = locals.entry(Arc::as_ptr(&listener));
-            let local = local.or_insert_with(|| Local::new(listener, self.index, &self.budget));
+            let local = local.or_insert_with(|| Local::new(listener, self.index, &self.commons));
             match post.and_then(|socket| posts.get(&socket)) {
                 Some(&post) => self.udp.adopt(&mut self.poller, post, local, &backend, parcel)?,
                 None => self.tcp.adopt(&mut self.poller, local, &backend, parcel)?,
@@ -180,7 +209,7 @@ impl Worker {
         let held = self.posts.iter().map(|(index, post)| (post.socket.as_raw_fd(), index));
         let mut stale: HashMap<_, _> = held.collect();
         for Post { socket, offset, listener } in posts {
-            let listener = Local::new(listener, self.index, &self.budget);
+            let listener = Local::new(listener, self.index, &self.commons);
             match stale.remove(&socket.as_raw_fd()) {
                 Some(index) => {
                     (self.posts[index].offset, self.posts[index].listener) = (offset, listener)
@@ -202,10 +231,19 @@ impl Worker {
                 Protocol::Tcp => (0..u16::MAX).take_while(|_| self.accept(index)).for_each(drop),
                 Protocol::Udp => self.udp.close_post(&mut self.poller, index),
             }
-            let mut post = self.posts.remove(index);
-            self.poller.set_timer(&mut post.pause, Token::new(Kind::Post, index, 0), None);
-            self.poller.unwatch(&post.socket);
+            self.leave_post(index);
         }
+    }
+
+    fn leave_post(&mut self, index: usize) {
+        let mut post = self.posts.remove(index);
+        self.poller.set_timer(&mut post.pause, Token::new(Kind::Post, index, 0), None);
+        self.poller.unwatch(&post.socket);
+    }
+
+    fn leave_all_posts(&mut self) {
+        let posts: Vec<_> = self.posts.iter().map(|(index, _)| index).collect();
+        posts.into_iter().for_each(|index| self.leave_post(index));
     }
 
     fn watch_post(&mut self, index: usize) {

@@ -80,6 +80,24 @@ impl Batch {
         self.received[slot].1
     }
 
+    /// Adds a datagram that was received earlier, to a batch with a free slot.
+    pub fn push(&mut self, bytes: &[u8], path: Path) -> usize {
+        self.received.push((0, Some(path)));
+        self.replace_start(self.received.len() - 1, 0, bytes);
+        self.received.len() - 1
+    }
+
+    /// Puts `start` in the place of a datagram's first `length` bytes. What would not fit the
+    /// slot is too long to send in any case.
+    pub fn replace_start(&mut self, slot: usize, length: usize, start: &[u8]) {
+        let (room, size) =
+            (&mut self.bytes[slot * SLOT_BYTES..][..SLOT_BYTES], &mut self.received[slot].0);
+        let start = &start[..start.len().min(SLOT_BYTES - (*size - length))];
+        room.copy_within(length..*size, start.len());
+        room[..start.len()].copy_from_slice(start);
+        *size = *size - length + start.len();
+    }
+
     /// Fills up to `most` free slots without blocking, and says which.
     pub fn receive(&mut self, socket: &Socket, most: usize) -> io::Result<Range<usize>> {
         let first = self.received.len();

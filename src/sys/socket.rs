@@ -27,6 +27,19 @@ pub fn report_icmp_errors(socket: &Socket, ipv6: bool) -> io::Result<()> {
     }
 }
 
+/// Leaves the choice of a bound socket's port until it connects, so that ports can be shared.
+pub fn defer_port(socket: &Socket) -> io::Result<()> {
+    turn_on(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT)
+}
+
+/// Lets a socket bind an address that this host does not have.
+pub fn allow_any_source(socket: &Socket, ipv6: bool) -> io::Result<()> {
+    match ipv6 {
+        true => turn_on(socket, libc::IPPROTO_IPV6, libc::IPV6_TRANSPARENT),
+        false => turn_on(socket, libc::IPPROTO_IP, libc::IP_TRANSPARENT),
+    }
+}
+
 fn turn_on(socket: &Socket, level: c_int, option: c_int) -> io::Result<()> {
     let on: c_int = 1;
     let size = size_of_val(&on) as libc::socklen_t;

@@ -50,7 +50,7 @@ pub enum Builtin {
 }
 
 /// Of a client's TLS connection that Doorman terminates; each is `$ssl_NAME`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum TlsFact {
     Protocol,

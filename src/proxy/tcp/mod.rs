@@ -1,9 +1,14 @@
 //! A worker's TCP connections.
 
+mod connecting;
 mod connection;
+mod end;
+mod greeting;
 mod pipes;
 mod pulse;
 mod relay;
+mod relaying;
+mod tls;
 mod transfer;
 
 use std::mem;
@@ -12,71 +17,67 @@ use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use socket2::Socket;
 
-use self::connection::{Connection, Step};
-use self::relay::{End, Nagle, Scratch};
+use self::connection::{Connection, Need, Stage};
+use self::end::{End, Nagle};
+use self::relay::Scratch;
+use super::client::{Client, Step};
 use super::limits::Ticket;
 use super::poller::{Kind, Poller, Token};
+use super::sockets::local_address;
+use super::stats::Cause;
 use super::worker::Manned;
 use crate::plan::Address;
 
 pub struct Connections {
     slab: Slab<Connection>,
     scratch: Scratch,
-    /// Those whose turn ended with bytes left to move.
+    /// Those whose turn ended with more to do.
     unfinished: Vec<Token>,
+    /// Those that wait for a DNS answer.
+    resolving: Vec<Token>,
     /// Those to review at the next tick: the new ones, and those whose backend is in doubt.
     watched: Vec<Token>,
 }
 
 impl Connections {
     pub fn new() -> Self {
-        Self {
-            slab: Slab::new(),
-            scratch: Scratch::new(),
-            unfinished: Vec::new(),
-            watched: Vec::new(),
-        }
+        let (unfinished, resolving, watched) = Default::default();
+        Self { slab: Slab::new(), scratch: Scratch::new(), unfinished, resolving, watched }
     }
 
     pub fn open(&mut self, poller: &mut Poller, post: &Manned, socket: Socket, peer: Address) {
-        post.listener.tally.opened.add(1);
-        let ticket = match Ticket::issue(&post.listener, peer.ip()) {
-            Ok(ticket) => ticket,
-            Err(cause) => return post.listener.tally.closed[cause as usize].add(1),
-        };
+        let listener = post.listener.host_or_guest(|| local_address(&socket)?.ip());
+        listener.tally.opened.add(1);
+        let (ticket, room) = Ticket::issue(listener);
+        let client = Client::new(ticket, peer, post.offset, poller.now, || local_address(&socket));
         let slot = self.slab.vacant_entry();
         let token = Token::new(Kind::Client, slot.key(), poller.next_serial());
-        let started = slot
-            .insert(Connection::new(
-                ticket,
-                token,
-                End::new(socket, Nagle::Off),
-                peer,
-                post.offset,
-                poller.now,
-            ))
-            .start(poller);
+        let room =
+            room.and_then(|()| poller.watch_edges(&socket, token).map_err(|_| Cause::Resources));
+        let connection =
+            slot.insert(Connection::new(client, token, End::new(socket, Nagle::Off), poller.now));
+        let step = room.and_then(|()| connection.advance(poller, &mut self.scratch));
         self.watched.push(token);
-        self.conclude(poller, token, started);
+        self.conclude(poller, token.index(), step);
     }
 
     pub fn on_event(&mut self, poller: &mut Poller, token: Token, flags: EventFlags) {
-        match self
-            .slab
-            .get_mut(token.index())
-            .map(|connection| connection.on_event(poller, token, flags))
-        {
-            Some(Ok(true)) => self.take_turn(poller, token.index()),
-            Some(step) => self.conclude(poller, token, step.map(drop)),
-            None => {}
+        if let Some(connection) = self.slab.get_mut(token.index()) {
+            let step = connection.on_event(poller, &mut self.scratch, token, flags);
+            self.conclude(poller, token.index(), step);
         }
     }
 
     pub fn on_timer(&mut self, poller: &mut Poller, token: Token) {
         if let Some(connection) = self.slab.get_mut(token.index()) {
-            let step = connection.on_timer(poller);
-            self.conclude(poller, token, step);
+            let step = connection.on_timer(poller, &mut self.scratch);
+            self.conclude(poller, token.index(), step);
         }
+    }
+
+    /// Some DNS answer has come.
+    pub fn on_answer(&mut self) {
+        self.unfinished.append(&mut self.resolving);
     }
 
     pub fn has_unfinished_turns(&self) -> bool {
@@ -88,8 +89,12 @@ impl Connections {
         waiting.sort_unstable();
         waiting.dedup();
         for token in waiting {
-            if self.get(token).is_some() {
-                self.take_turn(poller, token.index());
+            let ours = |it: &&mut Connection| {
+                it.token == token && !matches!(it.stage, Stage::Connecting { .. })
+            };
+            if let Some(connection) = self.slab.get_mut(token.index()).filter(ours) {
+                let step = connection.advance(poller, &mut self.scratch);
+                self.conclude(poller, token.index(), step);
             }
         }
     }
@@ -102,30 +107,29 @@ impl Connections {
             due = self.slab.iter().map(|(_, connection)| connection.token).collect();
         }
         for token in due {
-            match self.get(token).map(Connection::review) {
+            match self
+                .slab
+                .get_mut(token.index())
+                .filter(|it| it.token == token)
+                .map(Connection::review)
+            {
                 Some(Ok(true)) => self.watched.push(token),
-                Some(step) => self.conclude(poller, token, step.map(drop)),
-                None => {}
+                Some(Err(cause)) => self.conclude(poller, token.index(), Err(cause)),
+                _ => {}
             }
         }
     }
 
-    fn get(&mut self, token: Token) -> Option<&mut Connection> {
-        self.slab.get_mut(token.index()).filter(|connection| connection.token == token)
+    pub fn close_all(&mut self, poller: &mut Poller, cause: Cause) {
+        self.slab.drain().for_each(|connection| connection.close(poller, cause));
     }
 
-    fn take_turn(&mut self, poller: &mut Poller, index: usize) {
-        let connection = &mut self.slab[index];
-        let token = connection.token;
-        match connection.relay(poller, &mut self.scratch) {
-            Ok(true) => self.unfinished.push(token),
-            step => self.conclude(poller, token, step.map(drop)),
-        }
-    }
-
-    fn conclude(&mut self, poller: &mut Poller, token: Token, step: Step) {
-        if let Err(cause) = step {
-            self.slab.remove(token.index()).close(poller, cause);
+    fn conclude(&mut self, poller: &mut Poller, index: usize, step: Step<Need>) {
+        match step {
+            Ok(Need::Event) => {}
+            Ok(Need::Turn) => self.unfinished.push(self.slab[index].token),
+            Ok(Need::Answer) => self.resolving.push(self.slab[index].token),
+            Err(cause) => self.slab.remove(index).close(poller, cause),
         }
     }
 }

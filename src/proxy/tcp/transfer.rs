@@ -10,43 +10,71 @@ use rustix::io::Errno;
 
 use super::Connections;
 use super::connection::{Connection, Leg, Stage};
-use super::relay::{End, Nagle};
-use crate::pool::{Backend, Claim};
-use crate::proxy::limits::Ticket;
+use super::end::{End, Held, Nagle};
+use crate::pool::Backend;
 use crate::proxy::listener::Local;
 use crate::proxy::poller::{Kind, Poller, Token};
+use crate::proxy::sockets::local_address;
 use crate::proxy::transfer::{EndRecord, Flow, Parcel, Record, Shipment, Sink, mismatch};
+
+impl Connection {
+    /// TLS state cannot be written down, and a fixed reply is over in a moment.
+    fn must_stay(&self) -> bool {
+        let secured = |leg: &Leg| leg.end.tls.is_some();
+        self.front.tls.is_some()
+            || self.back.as_ref().is_some_and(secured)
+            || matches!(self.stage, Stage::Replying)
+    }
+}
 
 impl Connections {
     /// Leaves every connection able to go on here, should the handover fail.
     pub fn export(&mut self, now: Instant, sink: &dyn Sink) -> io::Result<()> {
         for (_, connection) in &mut self.slab {
-            connection.client.empty_pipe()?;
-            connection.backend.iter_mut().try_for_each(|leg| leg.end.empty_pipe())?;
+            connection.front.empty_pipe()?;
+            connection.back.iter_mut().try_for_each(|leg| leg.end.empty_pipe())?;
         }
         let mut shipment = Shipment::default();
-        for (_, connection) in &self.slab {
-            let Some(leg) = &connection.backend else { continue };
-            let ends = [&connection.client, &leg.end];
-            let flow = Flow::Tcp {
-                peer: connection.peer.clone(),
-                offset: connection.offset,
-                connected: !matches!(connection.stage, Stage::Connecting { .. }),
-                ends: ends.map(describe),
+        for (_, Connection { client, front, back, stage, active, .. }) in
+            self.slab.iter().filter(|(_, it)| !it.must_stay())
+        {
+            let (peer, offset) = (client.peer.clone(), client.offset);
+            let leg = back
+                .as_ref()
+                .filter(|_| matches!(stage, Stage::Relaying | Stage::Resetting { .. }));
+            let flow = if let Some(leg) = leg {
+                let ends = [front, &leg.end];
+                shipment.sockets.extend(ends.map(|end| end.socket.as_fd()));
+                shipment.bytes.extend(ends.map(|end| end.held().0));
+                Flow::Tcp { peer, offset, ends: ends.map(describe) }
+            } else {
+                let ahead = client.dossier.as_ref().map_or(&[][..], |dossier| &dossier.ahead);
+                shipment.sockets.push(front.socket.as_fd());
+                shipment.bytes.push(ahead);
+                Flow::Waiting { peer, offset, ahead: ahead.len() }
             };
-            let times = [now - connection.opened, now - connection.active];
             shipment.records.push(Record::new(
-                &connection.listener,
-                connection.route(),
-                &leg.claim,
-                times,
+                client,
+                leg.map(|leg| &*leg.claim),
+                now - *active,
+                now,
                 flow,
             ));
-            shipment.sockets.extend(ends.map(|end| end.socket.as_fd()));
-            shipment.bytes.extend(ends.map(|end| end.held().0));
             shipment.send_if_full(sink)?;
         }
         sink.send(shipment)
+    }
+
+    /// Lets go of what was exported, without a word to either side.
+    pub fn release(&mut self, poller: &mut Poller) {
+        self.slab.retain(|_, connection| {
+            if !connection.must_stay() {
+                poller.set_timer(&mut connection.timer, connection.token, None);
+                poller.unwatch(&connection.front.socket);
+                connection.back.iter().for_each(|leg| poller.unwatch(&leg.end.socket));
+            }
+            connection.must_stay()
+        });
     }
 
     /// Reads and writes nothing: until the handover is complete, the sockets are not ours.
@@ -57,29 +85,33 @@ impl Connections {
         backend: &Arc<Backend>,
         parcel: Parcel,
     ) -> io::Result<()> {
-        let Parcel { record, sockets, mut bytes } = parcel;
-        let (Flow::Tcp { peer, offset, connected, ends }, Ok([client, server])) =
-            (&record.flow, <[OwnedFd; 2]>::try_from(sockets))
+        let Parcel { mut record, sockets, mut bytes } = parcel;
+        let mut sockets = sockets.into_iter();
+        let (Flow::Tcp { peer, offset, .. } | Flow::Waiting { peer, offset, .. }, Some(front)) =
+            (&record.flow, sockets.next())
         else {
             return Err(mismatch());
         };
-        let for_server = bytes.split_off(ends[0].held.min(bytes.len()));
-        let (client, server) =
-            (rebuild(client, &ends[0], bytes), rebuild(server, &ends[1], for_server));
-
         let (index, serial) = (self.slab.vacant_key(), poller.next_serial());
         let token = Token::new(Kind::Client, index, serial);
-        poller.watch_edges(&client.socket, token)?;
-        poller.watch_edges(&server.socket, Token::new(Kind::Backend, index, serial))?;
-        let ticket = Ticket::honour(listener, peer.ip());
-        let mut connection =
-            Connection::new(ticket, token, client, peer.clone(), *offset, poller.now);
-        connection.backend = Some(Leg::new(server, Claim::new(backend), serial));
-        (connection.opened, connection.active) = record.times(poller.now);
-        if *connected {
-            connection.stage = Stage::Relaying;
+        poller.watch_edges(&front, token)?;
+        let (front, peer, offset) = (End::new(front.into(), Nagle::Off), peer.clone(), *offset);
+        let client =
+            record.client(listener, peer, offset, poller.now, || local_address(&front.socket));
+        let mut connection = Connection::new(client, token, front, poller.now);
+
+        if let (Flow::Tcp { ends, .. }, Some(back)) = (&record.flow, sockets.next()) {
+            poller.watch_edges(&back, Token::new(Kind::Backend, index, serial))?;
+            let mut back = End::new(OwnedFd::into(back), Nagle::On);
+            restore(&mut back, &ends[1], bytes.split_off(ends[0].held.min(bytes.len())));
+            restore(&mut connection.front, &ends[0], bytes);
+            connection.client.readmit(poller.now);
+            connection.back = Some(Leg::new(back, connection.client.reclaim(backend), serial));
+            (connection.stage, connection.active) = (Stage::Relaying, record.active(poller.now));
+            connection.arm(poller);
+        } else if !bytes.is_empty() {
+            *connection.ahead() = bytes;
         }
-        connection.arm(poller);
         listener.tally.opened.add(1);
         self.slab.insert(connection);
         self.watched.push(token);
@@ -90,22 +122,17 @@ impl Connections {
 fn describe(end: &End) -> EndRecord {
     let (held, urgent) = end.held();
     let errno = end.failed.map(Errno::raw_os_error);
-    EndRecord {
-        received: end.received,
-        eof: end.eof,
-        shut: end.shut,
-        errno,
-        held: held.len(),
-        urgent,
-    }
+    EndRecord { sent: end.sent, eof: end.eof, shut: end.shut, errno, held: held.len(), urgent }
 }
 
-fn rebuild(socket: OwnedFd, record: &EndRecord, held: Vec<u8>) -> End {
-    let mut end = End::new(socket.into(), Nagle::On);
-    (end.received, end.eof, end.shut) = (record.received, record.eof, record.shut);
-    end.resume_holding(held, record.urgent);
+fn restore(end: &mut End, record: &EndRecord, held: Vec<u8>) {
+    (end.sent, end.eof, end.shut) = (record.sent, record.eof, record.shut);
+    match held[..] {
+        [] => {}
+        [byte] if record.urgent => end.hold(Held::Urgent(byte)),
+        _ => end.hold(Held::Bytes { bytes: held, sent: 0 }),
+    }
     if let Some(errno) = record.errno {
         end.fail(Errno::from_raw_os_error(errno.clamp(1, 4095)));
     }
-    end
 }

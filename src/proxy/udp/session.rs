@@ -4,9 +4,8 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
-use crate::plan;
 use crate::pool::{BackendId, Claim, Hold};
-use crate::proxy::limits::Ticket;
+use crate::proxy::client::Client;
 use crate::proxy::poller::{Kind, Timer, Token};
 use crate::proxy::stats::Cause;
 use crate::sys::mmsg::Path;
@@ -26,32 +25,35 @@ pub struct Key {
 pub struct Session {
     pub key: Key,
     pub token: Token,
-    pub listener: Ticket,
+    pub client: Client,
     pub socket: Socket,
     pub claim: Claim,
     pub timer: Timer,
-    pub opened: Instant,
     pub active: Instant,
     pub answered: Option<Instant>,
     pub requests: u64,
     pub replies: u64,
+    /// Bytes sent to the client, and to the backend.
+    pub sent: [u64; 2],
+    /// Its socket is not read until a rate limit allows it.
+    pub held_back: bool,
 }
 
 impl Session {
-    pub fn new(key: Key, listener: Ticket, socket: Socket, claim: Claim, now: Instant) -> Self {
-        let (token, timer) = (Token::new(Kind::Session, 0, 0), Timer::default());
+    pub fn new(key: Key, client: Client, socket: Socket, claim: Claim, now: Instant) -> Self {
         Self {
             key,
-            token,
-            listener,
+            token: Token::new(Kind::Session, 0, 0),
+            client,
             socket,
             claim,
-            timer,
-            opened: now,
+            timer: Timer::default(),
             active: now,
             answered: None,
             requests: 0,
             replies: 0,
+            sent: [0; 2],
+            held_back: false,
         }
     }
 
@@ -70,17 +72,24 @@ impl Session {
         }
     }
 
-    pub fn route(&self) -> &plan::Route {
-        &self.listener.plan.routes[0]
-    }
-
     pub fn expiry(&self) -> Option<Instant> {
-        self.route().idle_timeout.map(|timeout| self.active + timeout)
+        self.client.route().idle_timeout.map(|timeout| self.active + timeout)
     }
 
-    /// Whether every datagram has had the replies that its route expects.
-    pub fn is_answered(&self) -> bool {
-        let expected = |each: u32| self.requests.saturating_mul(each.into());
-        self.route().responses.is_some_and(|each| self.replies >= expected(each))
+    /// Whether it takes no more datagrams, though it may still collect replies.
+    pub fn is_full(&self) -> bool {
+        let route = self.client.route();
+        let most = route.requests.or((route.responses == Some(0)).then_some(1));
+        most.is_some_and(|most| self.requests >= most.into())
+    }
+
+    /// Whether some datagram lacks the replies that its route expects; `None` if it expects none.
+    pub fn lacks_replies(&self) -> Option<bool> {
+        Some(self.replies < self.requests.saturating_mul(self.client.route().responses?.into()))
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.lacks_replies() == Some(false)
+            && (self.client.route().requests.is_none() || self.is_full())
     }
 }

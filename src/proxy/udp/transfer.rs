@@ -10,8 +10,7 @@ use slab::Slab;
 
 use super::Sessions;
 use super::session::{Key, Session};
-use crate::pool::{Backend, Claim};
-use crate::proxy::limits::Ticket;
+use crate::pool::Backend;
 use crate::proxy::listener::Local;
 use crate::proxy::poller::Poller;
 use crate::proxy::transfer::{Flow, Parcel, Record, Shipment, Sink, mismatch};
@@ -22,22 +21,16 @@ impl Sessions {
     pub fn export(&self, now: Instant, posts: &Slab<Manned>, sink: &dyn Sink) -> io::Result<()> {
         let mut shipment = Shipment::default();
         for (_, session) in &self.slab {
-            let Session { key, requests, replies, .. } = *session;
+            let Session { key, requests, replies, sent, .. } = *session;
             let (socket, Path { peer, local }) = (posts[key.post].socket.as_raw_fd(), key.path);
-            let flow = Flow::Udp {
-                socket,
-                peer,
-                local,
-                per_datagram: key.backend.is_some(),
-                requests,
-                replies,
-            };
-            let times = [now - session.opened, now - session.active];
+            let (client, per_datagram) = (session.client.peer.clone(), key.backend.is_some());
+            let flow =
+                Flow::Udp { socket, peer, local, client, per_datagram, requests, replies, sent };
             shipment.records.push(Record::new(
-                &session.listener,
-                session.route(),
-                &session.claim,
-                times,
+                &session.client,
+                Some(&session.claim),
+                now - session.active,
+                now,
                 flow,
             ));
             shipment.sockets.push(session.socket.as_fd());
@@ -46,25 +39,39 @@ impl Sessions {
         sink.send(shipment)
     }
 
+    /// Lets go of what was exported.
+    pub fn release(&mut self, poller: &mut Poller) {
+        self.index.clear();
+        self.deferred.clear();
+        for mut session in self.slab.drain() {
+            poller.set_timer(&mut session.timer, session.token, None);
+            poller.unwatch(&session.socket);
+        }
+    }
+
     pub fn adopt(
         &mut self,
         poller: &mut Poller,
         post: usize,
         listener: &Rc<Local>,
         backend: &Arc<Backend>,
-        mut parcel: Parcel,
+        parcel: Parcel,
     ) -> io::Result<()> {
-        let (&Flow::Udp { peer, local, per_datagram, requests, replies, .. }, Some(socket)) =
-            (&parcel.record.flow, parcel.sockets.pop())
+        let Parcel { mut record, mut sockets, .. } = parcel;
+        let (
+            &Flow::Udp { peer, local, ref client, per_datagram, requests, replies, sent, .. },
+            Some(socket),
+        ) = (&record.flow, sockets.pop())
         else {
             return Err(mismatch());
         };
         let key =
             Key { post, path: Path { peer, local }, backend: per_datagram.then_some(backend.id) };
-        let ticket = Ticket::honour(listener, Some(peer.ip().to_canonical()));
-        let (opened, active) = parcel.record.times(poller.now);
-        let session = Session::new(key, ticket, socket.into(), Claim::new(backend), opened);
+        let mut client = record.client(listener, client.clone(), 0, poller.now, || None);
+        client.readmit(poller.now);
+        let (claim, active) = (client.reclaim(backend), record.active(poller.now));
+        let session = Session::new(key, client, socket.into(), claim, active);
         let answered = (replies > 0).then_some(active);
-        self.insert(poller, Session { active, answered, requests, replies, ..session }).map(drop)
+        self.insert(poller, Session { answered, requests, replies, sent, ..session }).map(drop)
     }
 }
