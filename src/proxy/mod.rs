@@ -25,7 +25,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 pub use listener::Listener;
-pub use sockets::{Growth, Sockets};
+pub use sockets::{Growth, Sockets, sharpen};
 pub use stats::{Cause, ConnectError, Side, Stats, Tally};
 
 use self::limits::Budget;

@@ -225,9 +225,23 @@ pub(super) fn connect(
         }
         socket.bind(&source.into())?;
     }
-    match socket.connect(&address) {
+    match socket.connect(&address).map_err(|error| sharpen(error, address.as_socket())) {
         Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
         _ => Ok(socket),
+    }
+}
+
+/// EADDRNOTAVAIL means either that source ports have run out, which is this host's trouble and
+/// passes, or that it has no address from which to reach `backend` at all.
+pub fn sharpen(error: io::Error, backend: Option<SocketAddr>) -> io::Error {
+    let has_no_source = |backend: SocketAddr| {
+        let tried = new_socket(Domain::for_address(backend), Protocol::Udp)
+            .and_then(|it| it.connect(&backend.into()));
+        tried.is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::ADDRNOTAVAIL))
+    };
+    match Errno::from_io_error(&error) {
+        Some(Errno::ADDRNOTAVAIL) if backend.is_some_and(has_no_source) => Errno::NETUNREACH.into(),
+        _ => error,
     }
 }
 

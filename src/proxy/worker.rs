@@ -144,6 +144,8 @@ impl Worker {
         }
     }
 
+    /// While paused it returns only on being resumed: the sockets may be another process's by
+    /// now. The channel cannot close, since [`Commons`] holds its other end.
     fn obey(&mut self) {
         let _ = rustix::io::read(&self.bell, &mut [0; 8]);
         while let Some(command) =

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::LazyLock;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use jiff::Zoned;
+use jiff::ZonedDateTime;
 
 use super::{Client, Dossier, Try};
 use crate::plan::Address;
@@ -58,8 +58,10 @@ impl Facts for View<'_> {
             Builtin::Msec => {
                 seconds(SystemTime::now().duration_since(UNIX_EPOCH).ok()?.as_millis() as u64)
             }
-            Builtin::TimeIso8601 => Zoned::now().strftime("%Y-%m-%dT%H:%M:%S%:z").to_string(),
-            Builtin::TimeLocal => Zoned::now().strftime("%d/%b/%Y:%H:%M:%S %z").to_string(),
+            Builtin::TimeIso8601 => {
+                ZonedDateTime::now().strftime("%Y-%m-%dT%H:%M:%S%:z").to_string()
+            }
+            Builtin::TimeLocal => ZonedDateTime::now().strftime("%d/%b/%Y:%H:%M:%S %z").to_string(),
             Builtin::LimitConnStatus => dossier.limit_status?.into(),
             Builtin::UpstreamAddr => self.each_try(|it| it.address.clone())?,
             Builtin::UpstreamBytesSent => self.each_try(|it| if_connected(it, backend_sent))?,

@@ -121,7 +121,7 @@ impl Connection {
                 self.front.read(&mut scratch.buffer);
                 Err(Cause::Done)
             }
-            _ => Ok(Need::Event),
+            Stage::Replying => Ok(Need::Event),
         }
     }
 

@@ -26,6 +26,7 @@ impl Connection {
         let (client, now) = (&mut self.client, poller.now);
         let (received, was_half_closed, had_failed) =
             ([front.received, back.received], front.shut || back.shut, front.failed.is_some());
+        let sent = front.sent + back.sent;
         let mut unfinished = pump(front, back, client.allowance(Side::Client, now), scratch);
         unfinished |= pump(back, front, client.allowance(Side::Backend, now), scratch);
         // A client that failed in the second half may have left bytes that the first did not see.
@@ -49,6 +50,7 @@ impl Connection {
             front.shut_down();
         }
         let half_closed = front.shut || back.shut;
+        let moved = front.sent + back.sent != sent || [front.received, back.received] != received;
         // A throttle that has not had to pause has more to give at once.
         let may_read = |side, from: &End, to: &End| {
             from.has_unread()
@@ -65,7 +67,9 @@ impl Connection {
             }
             (_, Some((_, patience))) => self.pass_reset(patience, poller)?,
             (_, None) => {
-                self.active = now;
+                if moved || half_closed != was_half_closed {
+                    self.active = now;
+                }
                 if half_closed != was_half_closed || self.resumes(now).is_some() {
                     self.arm(poller);
                 }
