@@ -48,7 +48,7 @@ fn blame_odd_space(source: &Arc<Source>, problem: Problem) -> Problem {
     let near = |place: &Place| line(place).abs_diff(line(&problem.place)) <= 3;
     match odd.by_ref().take(100).map(|(offset, _)| source.place(offset)).find(near) {
         Some(place) => {
-            problem.hint(format!("{place} has a non-breaking space; type an ordinary one there"))
+            problem.at(&place).hint("this is a non-breaking space; type an ordinary one")
         }
         None => problem,
     }
