@@ -13,12 +13,14 @@ fn backends(count: usize) -> Vec<TcpBackend> {
     (1..=count).map(start).collect()
 }
 
+/// Unchecked, so that every member has its share from the first connection on.
 fn config(method: &str, weights: &[u32]) -> String {
     let member = |(weight, n)| format!("{{address: 127.0.1.{n}, weight: {weight}}}");
     let members = weights.iter().zip(1..).map(member).collect::<Vec<_>>().join(", ");
     pool(&format!(
         "
         balance: {method}
+        healthCheck: none
         addresses: [{members}]
         tcpPorts: [{{src: 80, dest: 8080}}]
         udpPorts: [{{src: 80, dest: 8080}}]
@@ -80,6 +82,7 @@ fn least_conn_is_the_default_and_refills_the_backend_whose_clients_left() {
         tcpPorts: [{src: 80, dest: 8080}]
         ",
     ));
+    doorman.wait_for_healthy("web", 3);
     let mut held = hold(15);
 
     held.retain(|(name, _)| name != "2");
@@ -175,6 +178,8 @@ fn a_backup_gets_nothing_while_a_member_serves() {
         tcpPorts: [{src: 80, dest: 8080}]
         ",
     ));
+
+    doorman.wait_for_healthy("web", 2);
 
     assert_share(&hold(10), "1", 10..=10);
     assert_eq!(doorman.metric("doorman_pool_backups", &["pool=web"]), 1);

@@ -1,6 +1,8 @@
 //! Members that are given as DNS names.
 
-use crate::harness::{Dnsmasq, Doorman, TcpBackend, UdpBackend, eventually_eq, isolate, tcp, udp};
+use crate::harness::{
+    Dnsmasq, Doorman, TcpBackend, UdpBackend, eventually, eventually_eq, isolate, tcp, udp,
+};
 
 const FRONT: &str = "127.0.0.1:80";
 
@@ -57,4 +59,23 @@ fn a_name_that_does_not_resolve_at_start_joins_when_it_does() {
 
     doorman.wait_for_members("web", 1);
     assert_eq!(tcp::who(FRONT), "a");
+}
+
+#[test]
+fn a_name_keeps_its_last_answer_when_the_resolver_fails() {
+    isolate();
+    let _backends = [("a", "127.0.1.1:8080"), ("b", "127.0.1.2:8080")]
+        .map(|(name, address)| TcpBackend::named(name, address));
+    let doorman = Doorman::start(CONFIG);
+    let dns = Dnsmasq::start("127.0.0.1", 5353, "127.0.1.1 app.test\n");
+    doorman.wait_for_members("web", 1);
+    dns.set_hosts("127.0.1.2 app.test\n");
+    eventually_eq("backends", ["b"], || tcp::reached(FRONT));
+    let errors = || doorman.metric("doorman_dns_errors_total", &[]);
+    let before = errors();
+
+    drop(dns);
+
+    eventually("a lookup fails", || errors() > before);
+    assert_eq!(tcp::who(FRONT), "b");
 }

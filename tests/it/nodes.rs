@@ -198,7 +198,7 @@ fn a_dual_stack_node_counts_once(cluster: &Cluster) {
     ]);
     let doorman = web(cluster, "nodeSelectors: [{}]").flag("--threads", "1").start();
 
-    doorman.wait_for_members("web", 2);
+    doorman.wait_for_healthy("web", 2);
 
     assert_eq!(tcp::tally(FRONT, 12)["1"], 6);
 }
@@ -225,7 +225,7 @@ fn an_annotation_weighs_a_node(cluster: &Cluster) {
         Node::new("mistyped", "127.0.1.3").annotation("doorman.internal/weight", "lots"),
     ]);
     let doorman = web(cluster, "nodeSelectors: [{}]").flag("--threads", "1").start();
-    doorman.wait_for_members("web", 3);
+    doorman.wait_for_healthy("web", 3);
 
     let answers = tcp::tally(FRONT, 20);
 
@@ -236,6 +236,7 @@ fn backups_serve_only_while_there_is_no_member(cluster: &Cluster) {
     cluster.add_nodes([edge("member", "127.0.1.1"), Node::new("spare", "127.0.1.2")]);
     let doorman = web(cluster, "nodeSelectors: [{labels: tier}]\nbackupSelectors: [{}]").start();
     doorman.wait_for_metric("doorman_pool_backups", &["pool=web"], 1);
+    doorman.wait_for_healthy("web", 2);
     assert_eq!(tcp::reached(FRONT), ["1"]);
 
     cluster.delete_node("member");
@@ -253,7 +254,7 @@ fn fixed_addresses_serve_beside_nodes(cluster: &Cluster) {
         doorman
     });
 
-    doorman.wait_for_members("web", 2);
+    doorman.wait_for_healthy("web", 2);
     assert_eq!(tcp::reached(FRONT), ["1", "2"]);
 }
 

@@ -1,6 +1,6 @@
 //! The TCP relay under strain: slow peers, dead backends, timeouts and empty pools.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::thread;
 use std::time::Duration;
@@ -15,26 +15,13 @@ const FRONT: &str = "127.0.0.1:80";
 const BACK: &str = "127.0.1.1:8080";
 const CLOSED: &str = "doorman_connections_closed_total";
 const CONNECT_ERRORS: &str = "doorman_connect_errors_total";
+/// Leaves a dead backend its turns, so that only retries can get a client past it.
+const UNJUDGED: &str = "healthCheck: none\nejection: {failures: 0}";
 const MIB: usize = 1 << 20;
 
 /// A pool on port 80 with further `keys`.
 fn config(addresses: &str, keys: &str) -> String {
     pool(&format!("addresses: [{addresses}]\ntcpPorts: [{{src: 80, dest: 8080}}]\n{keys}"))
-}
-
-/// Writes 0xEE bytes until the path takes no more, and returns how many it took.
-fn fill(mut stream: &TcpStream) -> usize {
-    stream.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
-    let chunk = vec![0xEE; MIB];
-    let mut written = 0;
-    loop {
-        match stream.write(&chunk) {
-            Ok(len) => written += len,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return written,
-            Err(error) => panic!("{error}"),
-        }
-        assert!(written < 256 * MIB, "the writer is never held back");
-    }
 }
 
 #[test]
@@ -158,7 +145,7 @@ fn a_stalled_reader_holds_back_its_writer_and_no_one_else() {
     let (writer, mut stalled) = backend.connect_through(FRONT);
     let before = doorman.resident_bytes();
 
-    let written = fill(&writer);
+    let written = tcp::fill(&writer);
 
     let growth = doorman.resident_bytes().saturating_sub(before);
     assert!(growth < 4 * MIB, "memory grew by {growth} bytes");
@@ -179,8 +166,8 @@ fn a_connection_that_dies_with_bytes_in_flight_leaves_none_for_the_next() {
 
     for round in 0..4 {
         let (client, server) = backend.connect_through(FRONT);
-        fill(&client);
-        fill(&server);
+        tcp::fill(&client);
+        tcp::fill(&server);
         let (dying, survivor) = if round % 2 == 0 { (client, server) } else { (server, client) };
         tcp::reset(dying);
         drop(survivor);
@@ -226,7 +213,7 @@ fn bulk_bytes_are_copied_when_no_pipe_can_be_had() {
     // Stalled connections take whatever pipes the worker has already.
     let ((client, server), stalled) = connections.split_first().unwrap();
     for (writer, _) in stalled {
-        fill(writer);
+        tcp::fill(writer);
     }
 
     tcp::transfer(client, server, &tcp::payload(1, 16 * MIB));
@@ -240,7 +227,7 @@ fn a_refused_connect_moves_to_the_next_backend() {
 
     for method in ["leastConn", "roundRobin", "twoChoices", "sourceHash"] {
         let b = TcpBackend::named("b", "127.0.1.2:8080");
-        let keys = format!("balance: {method}");
+        let keys = format!("balance: {method}\n{UNJUDGED}");
         let doorman = Doorman::start(&config("127.0.1.1, 127.0.1.2, 127.0.1.3", &keys));
         drop(b);
 
@@ -259,7 +246,7 @@ fn an_unanswered_connect_moves_to_the_next_backend() {
     isolate();
     let _backends = [("a", 1), ("b", 2), ("c", 3)]
         .map(|(name, n)| TcpBackend::named(name, &format!("127.0.1.{n}:8080")));
-    let keys = "balance: roundRobin\nconnectTimeout: 300ms";
+    let keys = &format!("balance: roundRobin\nconnectTimeout: 300ms\n{UNJUDGED}");
     let doorman = Doorman::start_one_worker(&config("127.0.1.1, 127.0.1.2, 127.0.1.3", keys));
     drop_packets("ip daddr 127.0.1.2");
 
@@ -273,7 +260,8 @@ fn an_unanswered_connect_moves_to_the_next_backend() {
 fn a_backend_with_no_route_is_passed_over() {
     isolate();
     let _backend = TcpBackend::named("a", BACK);
-    let _doorman = Doorman::start(&config("10.9.9.9, 127.0.1.1", "balance: roundRobin"));
+    let keys = format!("balance: roundRobin\n{UNJUDGED}");
+    let _doorman = Doorman::start(&config("10.9.9.9, 127.0.1.1", &keys));
 
     assert_eq!(tcp::tally(FRONT, 8)["a"], 8);
 }
@@ -284,10 +272,7 @@ fn a_client_is_closed_when_its_tries_are_used_up() {
     let addresses = "127.0.1.1, 127.0.1.2, 127.0.1.3, 127.0.1.4";
     let doorman = Doorman::start(&config(addresses, "connectTries: 2"));
 
-    // A reset may come so soon that the connect itself reports it.
-    if let Ok(client) = tcp::try_connect(FRONT) {
-        tcp::ending(&client);
-    }
+    assert!(tcp::is_turned_away(FRONT));
 
     doorman.wait_for_metric(CLOSED, &["cause=connect_failed"], 1);
     doorman.wait_for_metric(CONNECT_ERRORS, &["cause=refused"], 2);
@@ -299,9 +284,7 @@ fn an_empty_pool_closes_the_client_and_counts_it() {
     // With no route to a resolver, the name never gets an address.
     let doorman = Doorman::start(&config("nowhere.test", ""));
 
-    if let Ok(client) = tcp::try_connect(FRONT) {
-        tcp::ending(&client);
-    }
+    assert!(tcp::is_turned_away(FRONT));
 
     doorman.wait_for_metric(CLOSED, &["listener=tcp/*:80", "cause=no_backend"], 1);
 }

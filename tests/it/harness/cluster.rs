@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::pki::{Authority, Identity};
 use super::wait::holds_within;
-use super::{Kubeconfig, Node, PATIENCE, Process, Scratch, command, eventually, tcp};
+use super::{Kubeconfig, Node, PATIENCE, Process, Scratch, Signal, command, eventually, tcp};
 
 const RBAC: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/rbac.yaml");
 const ACCOUNT: &str = "system:serviceaccount:kube-system:doorman";
@@ -125,6 +125,17 @@ impl Cluster {
     /// Runs `action` while the API server accepts connections but answers nothing.
     pub fn while_frozen<T>(&self, action: impl FnOnce() -> T) -> T {
         self.api_server.while_frozen(action)
+    }
+
+    /// Kills the API server, and leaves etcd running.
+    pub fn stop(&mut self) {
+        self.api_server.signal(Signal::KILL);
+        self.api_server.wait();
+    }
+
+    pub fn restart(&mut self) {
+        self.api_server = spawn_api_server(&self.files, self.address);
+        self.wait_until_ready();
     }
 
     fn wait_until_ready(&mut self) {

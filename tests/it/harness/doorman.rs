@@ -1,12 +1,17 @@
 //! The real binary, with a home and a state directory of its own.
 
 use std::ops::{Deref, DerefMut};
+use std::os::unix::fs::symlink;
 
 use super::metrics::Metrics;
-use super::{Cluster, Outcome, Process, Report, Scratch, command, eventually, eventually_eq, http};
+use super::{
+    Cluster, Outcome, Process, Report, Scratch, Signal, command, eventually, eventually_eq, http,
+};
 
-const BINARY: &str = env!("CARGO_BIN_EXE_doorman");
-const ADMIN: &str = "127.0.0.1:9190";
+pub(super) const BINARY: &str = env!("CARGO_BIN_EXE_doorman");
+/// The link in the home folder through which it is run, so that a test can put another there.
+pub(super) const INSTALLED: &str = "doorman";
+pub(super) const ADMIN: &str = "127.0.0.1:9190";
 
 /// The config of one pool, named `web`, with these keys.
 pub fn pool(keys: &str) -> String {
@@ -15,7 +20,7 @@ pub fn pool(keys: &str) -> String {
 }
 
 /// Lets YAML be indented as the test around it is, and begin on the line after the quote.
-fn dedent(text: &str) -> String {
+pub(super) fn dedent(text: &str) -> String {
     let Some(text) = text.strip_prefix('\n') else {
         return text.to_owned();
     };
@@ -34,7 +39,9 @@ pub struct Setup {
 
 impl Setup {
     pub fn new() -> Self {
-        Self { home: Scratch::new(), wrapper: Vec::new(), flags: Vec::new(), env: Vec::new() }
+        let home = Scratch::new();
+        symlink(BINARY, home.path(INSTALLED)).unwrap();
+        Self { home, wrapper: Vec::new(), flags: Vec::new(), env: Vec::new() }
     }
 
     pub fn config(self, yaml: &str) -> Self {
@@ -69,7 +76,8 @@ impl Setup {
     }
 
     pub fn spawn(&self, subcommand: &[&str]) -> Process {
-        let mut words = self.wrapper.iter().map(String::as_str).chain([BINARY]);
+        let installed = self.home.path(INSTALLED);
+        let mut words = self.wrapper.iter().chain([&installed]);
         Process::spawn(
             command(words.next().unwrap())
                 .args(words)
@@ -94,6 +102,11 @@ impl Setup {
     #[track_caller]
     pub fn check_live(&self) -> Report {
         Report(self.run(&["check", "--live"]).success())
+    }
+
+    /// Starts balancing, and waits for nothing.
+    pub fn launch(self) -> Doorman {
+        Doorman { process: self.spawn(&[]), setup: self }
     }
 
     /// Starts balancing, and returns once the listeners are bound.
@@ -125,6 +138,19 @@ impl Doorman {
     #[track_caller]
     pub fn start_one_worker(config: &str) -> Self {
         Setup::new().config(config).flag("--threads", "1").start()
+    }
+
+    /// Stops it in good order without waiting for its clients, and gives back its setup.
+    #[track_caller]
+    pub fn stop(mut self) -> Setup {
+        self.signal(Signal::INT);
+        self.wait().success();
+        self.setup
+    }
+
+    /// Leaves it no time to do anything, and gives back its setup.
+    pub fn kill(self) -> Setup {
+        self.setup
     }
 
     /// The status with which the default admin address answers `path`.

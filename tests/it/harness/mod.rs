@@ -2,7 +2,10 @@
 //! stops when the value that stands for it is dropped.
 
 mod backend;
+mod background;
+mod checked;
 mod cluster;
+mod control;
 mod dnsmasq;
 mod doorman;
 mod kubeconfig;
@@ -13,6 +16,9 @@ mod pki;
 mod process;
 mod report;
 mod scratch;
+mod sessions;
+mod status;
+mod streams;
 mod wait;
 
 pub mod http;
@@ -20,14 +26,19 @@ pub mod tcp;
 pub mod udp;
 
 pub use backend::{TcpBackend, UdpBackend};
+pub use background::Background;
+pub use checked::Checked;
 pub use cluster::Cluster;
 pub use dnsmasq::Dnsmasq;
 pub use doorman::{Doorman, Setup, pool};
 pub use kubeconfig::Kubeconfig;
-pub use network::{Host, add_address, drop_packets, isolate, sysctl};
+pub use network::{Host, add_address, drop_packets, isolate, restore_packets, sysctl};
 pub use node::Node;
+pub use pki::Authority;
 pub use process::{Outcome, Process, command, run};
 pub use report::Report;
 pub use rustix::process::Signal;
 pub use scratch::Scratch;
-pub use wait::{PATIENCE, eventually, eventually_eq};
+pub use sessions::Sessions;
+pub use streams::Streams;
+pub use wait::{PATIENCE, eventually, eventually_eq, holds_within};

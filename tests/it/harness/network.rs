@@ -45,6 +45,11 @@ pub fn drop_packets(matching: &str) {
     run("nft", &[&format!("table inet faults {{ {chain} {matching} drop; }}; }}")]);
 }
 
+/// Undoes every [`drop_packets`].
+pub fn restore_packets() {
+    run("nft", &["delete table inet faults"]);
+}
+
 /// Changes one of this namespace's settings, named as under /proc/sys/net.
 pub fn sysctl(name: &str, value: &str) {
     assert_isolated();

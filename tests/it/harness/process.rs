@@ -1,12 +1,15 @@
 //! Child processes whose output is kept, and which never outlive their test.
 
 use std::fs::{self, File};
+use std::os::fd::OwnedFd;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 use std::{env, thread};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 
-use super::{Scratch, eventually, network};
+use super::{PATIENCE, Scratch, eventually, network};
 
 /// A command that inherits only `PATH`, so that no proxy or kubeconfig of the user's leaks in.
 pub fn command(program: &str) -> Command {
@@ -24,7 +27,29 @@ pub fn run(program: &str, args: &[&str]) -> String {
 pub struct Process {
     program: String,
     child: Child,
+    successor: Option<Successor>,
     output: Scratch,
+}
+
+/// A process that has taken the child's place. It is not ours to reap, so its id may be reused
+/// at any time after it ends; a pidfd cannot be.
+struct Successor {
+    pid: u32,
+    handle: OwnedFd,
+}
+
+impl Successor {
+    fn ends_within(&self, limit: Duration) -> bool {
+        let mut handle = [PollFd::new(&self.handle, PollFlags::IN)];
+        poll(&mut handle, Some(&Timespec::try_from(limit).unwrap())) == Ok(1)
+    }
+}
+
+impl Drop for Successor {
+    fn drop(&mut self) {
+        let _ = pidfd_send_signal(&self.handle, Signal::KILL);
+        self.ends_within(PATIENCE);
+    }
 }
 
 impl Process {
@@ -40,13 +65,25 @@ impl Process {
             .stderr(File::create(output.path("stderr")).unwrap())
             .spawn();
         match spawned {
-            Ok(child) => Self { program, child, output },
+            Ok(child) => Self { program, child, successor: None, output },
             Err(error) => panic!("CANNOT RUN `{program}`: {error}; tests/run says what to install"),
         }
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.successor.as_ref().map_or(self.child.id(), |successor| successor.pid)
+    }
+
+    /// Stands for `pid` from now on, and waits for the process that it stood for to exit.
+    #[track_caller]
+    pub(super) fn follow(&mut self, pid: u32) {
+        if pid == self.pid() {
+            return;
+        }
+        let handle = pidfd_open(Pid::from_raw(pid as i32).unwrap(), PidfdFlags::empty()).unwrap();
+        let successor = Successor { pid, handle };
+        self.wait();
+        self.successor = Some(successor);
     }
 
     pub fn stdout(&self) -> String {
@@ -71,7 +108,10 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        match &self.successor {
+            Some(successor) => pidfd_send_signal(&successor.handle, signal).unwrap(),
+            None => kill_process(Pid::from_child(&self.child), signal).unwrap(),
+        }
     }
 
     /// Runs `action` while the process is stopped, so that it finds all of it done at once.
@@ -84,10 +124,13 @@ impl Process {
     }
 
     pub fn is_running(&mut self) -> bool {
-        self.child.try_wait().unwrap().is_none()
+        match &self.successor {
+            Some(successor) => !successor.ends_within(Duration::ZERO),
+            None => self.child.try_wait().unwrap().is_none(),
+        }
     }
 
-    /// Waits for the process to end by itself.
+    /// Waits for the process to end by itself. The code is always the child's own.
     #[track_caller]
     pub fn wait(&mut self) -> Outcome {
         eventually(&format!("{} exits", self.program), || !self.is_running());
@@ -106,6 +149,13 @@ impl Process {
     pub fn resident_bytes(&self) -> usize {
         let pages: usize = self.proc("statm").split(' ').nth(1).unwrap().parse().unwrap();
         pages * rustix::param::page_size()
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        let stat = self.proc("stat");
+        let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+        let ticks: u64 = user_and_system.map(|ticks| ticks.parse::<u64>().unwrap()).sum();
+        Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
     }
 
     pub fn open_descriptors(&self) -> usize {

@@ -19,13 +19,18 @@ pub fn try_connect(address: &str) -> io::Result<TcpStream> {
     TcpStream::connect_timeout(&address.parse().unwrap(), PATIENCE).map(prepared)
 }
 
+#[track_caller]
 pub fn connect_from(source: IpAddr, address: &str) -> TcpStream {
+    try_connect_from(source, address).expect(address)
+}
+
+pub fn try_connect_from(source: IpAddr, address: &str) -> io::Result<TcpStream> {
     network::assert_isolated();
     let address: SocketAddr = address.parse().unwrap();
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
     socket.bind(&SocketAddr::new(source, 0).into()).unwrap();
-    socket.connect_timeout(&address.into(), PATIENCE).unwrap();
-    prepared(socket.into())
+    socket.connect_timeout(&address.into(), PATIENCE)?;
+    Ok(prepared(socket.into()))
 }
 
 pub(super) fn prepared(stream: TcpStream) -> TcpStream {
@@ -42,6 +47,24 @@ pub fn ask(mut stream: &TcpStream) -> io::Result<String> {
     BufReader::new(stream).read_line(&mut line)?;
     let name = line.strip_suffix('\n').ok_or(ErrorKind::UnexpectedEof)?;
     Ok(name.to_owned())
+}
+
+/// Whether a named backend answers. The only other thing that may happen is that the stream ends.
+#[track_caller]
+pub fn is_served(stream: &TcpStream) -> bool {
+    let answer = ask(stream).map_err(|error| error.kind());
+    assert_ne!(answer, Err(ErrorKind::WouldBlock), "the client is left waiting");
+    answer.is_ok()
+}
+
+/// Whether a new connection is ended unanswered.
+#[track_caller]
+pub fn is_turned_away(address: &str) -> bool {
+    match try_connect(address) {
+        Ok(stream) => !is_served(&stream),
+        // A reset may come so soon that the connect itself reports it.
+        Err(error) => error.kind() == ErrorKind::ConnectionReset,
+    }
 }
 
 /// The name of the backend that a new connection reaches.
@@ -112,4 +135,19 @@ pub fn ending(mut stream: &TcpStream) -> Ending {
 /// Closes with a reset instead of a FIN.
 pub fn reset(stream: TcpStream) {
     SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
+}
+
+/// Writes 0xEE bytes until the path takes no more, and returns how many it took.
+pub fn fill(mut stream: &TcpStream) -> usize {
+    stream.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
+    let chunk = vec![0xEE; 1 << 20];
+    let mut written = 0;
+    loop {
+        match stream.write(&chunk) {
+            Ok(len) => written += len,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return written,
+            Err(error) => panic!("{error}"),
+        }
+        assert!(written < 256 << 20, "the writer is never held back");
+    }
 }

@@ -1,0 +1,123 @@
+//! Passive health: backends that clients cannot reach are passed over, then given a trial.
+
+use std::time::Duration;
+
+use crate::harness::{
+    Doorman, TcpBackend, UdpBackend, drop_packets, eventually, isolate, pool, tcp, udp,
+};
+
+const FRONT: &str = "127.0.0.1:80";
+const ONE: &str = "127.0.1.1:8080";
+const TWO: &str = "127.0.1.2:8080";
+
+/// Two unchecked backends that take turns, with further `keys`.
+fn start(ports: &str, keys: &str) -> Doorman {
+    let members = "addresses: [127.0.1.1, 127.0.1.2]\nbalance: roundRobin\nhealthCheck: none";
+    Doorman::start_one_worker(&pool(&format!(
+        "{members}\n{ports}: [{{src: 80, dest: 8080}}]\n{keys}"
+    )))
+}
+
+#[test]
+fn failed_connects_in_a_row_eject_a_backend() {
+    isolate();
+    let _one = TcpBackend::named("1", ONE);
+    let doorman = start("tcpPorts", "ejection: {failures: 4, time: 1h}");
+
+    assert_eq!(tcp::tally(FRONT, 30)["1"], 30);
+
+    doorman.wait_for_state(TWO, "ejected");
+    doorman.backend(TWO).assert_reason_has("refused");
+    assert_eq!(doorman.backend(TWO).total, 4);
+    doorman.wait_for_healthy("web", 1);
+}
+
+#[test]
+fn a_success_between_failures_starts_the_count_again() {
+    isolate();
+    let _one = TcpBackend::named("1", ONE);
+    let _doorman = start("tcpPorts", "ejection: {failures: 3, time: 1h}");
+
+    for _ in 0..3 {
+        assert_eq!(tcp::tally(FRONT, 4)["1"], 4);
+        let _two = TcpBackend::named("2", TWO);
+        assert_eq!(tcp::tally(FRONT, 2).len(), 2);
+    }
+}
+
+#[test]
+fn with_ejection_off_a_backend_keeps_its_turns() {
+    isolate();
+    let _one = TcpBackend::named("1", ONE);
+    let doorman = start("tcpPorts", "ejection: {failures: 0}");
+
+    assert_eq!(tcp::tally(FRONT, 30)["1"], 30);
+
+    assert_eq!(doorman.backend(TWO).total, 15);
+}
+
+#[test]
+fn an_ejected_backend_returns_once_a_trial_succeeds() {
+    isolate();
+    let _one = TcpBackend::named("1", ONE);
+    let doorman = start("tcpPorts", "ejection: {failures: 1, time: 300ms}");
+    tcp::tally(FRONT, 2);
+
+    doorman.wait_for_state(TWO, "trial");
+    assert_eq!(tcp::tally(FRONT, 2)["1"], 2);
+    assert_eq!(doorman.backend(TWO).total, 2);
+
+    let _two = TcpBackend::named("2", TWO);
+    eventually("a trial succeeds", || tcp::who(FRONT) == "2");
+    doorman.wait_for_state(TWO, "healthy");
+    assert_eq!(tcp::tally(FRONT, 10)["2"], 5);
+}
+
+#[test]
+fn only_one_client_at_a_time_is_the_trial() {
+    isolate();
+    let _one = TcpBackend::named("1", ONE);
+    let doorman = start("tcpPorts", "ejection: {failures: 1, time: 300ms}\nconnectTimeout: 1m");
+    tcp::tally(FRONT, 2);
+    doorman.wait_for_state(TWO, "trial");
+    drop_packets("ip daddr 127.0.1.2");
+
+    let _clients: Vec<_> = (0..10).map(|_| tcp::connect(FRONT)).collect();
+
+    doorman.wait_for_metric("doorman_backend_connections_active", &[], 10);
+    assert_eq!(doorman.backend(TWO).active, 1);
+}
+
+#[test]
+fn clients_are_still_tried_when_every_backend_is_ejected() {
+    isolate();
+    let doorman = start("tcpPorts", "ejection: {failures: 1, time: 1h}");
+    assert!(tcp::is_turned_away(FRONT));
+    doorman.wait_for_state(ONE, "ejected");
+    doorman.wait_for_state(TWO, "ejected");
+
+    let _two = TcpBackend::named("2", TWO);
+
+    assert_eq!(tcp::who(FRONT), "2");
+}
+
+#[test]
+fn icmp_errors_eject_a_udp_backend_and_a_reply_brings_it_back() {
+    isolate();
+    let _one = UdpBackend::named("1", ONE);
+    let doorman = start("udpPorts", "ejection: {time: 1s}");
+    let new_client = || {
+        let client = udp::connect(FRONT);
+        client.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+        udp::ask(&client).ok()
+    };
+
+    eventually("it is ejected", || {
+        new_client();
+        doorman.backend(TWO).state == "ejected"
+    });
+
+    let _two = UdpBackend::named("2", TWO);
+    eventually("a trial succeeds", || new_client().as_deref() == Some("2"));
+    doorman.wait_for_state(TWO, "healthy");
+}

@@ -1,0 +1,201 @@
+//! TCP streams in every state that a connection can be in, with each byte checked on arrival.
+//! The test holds both ends, so a stream that Doorman replaced with another would fail too.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::LazyLock;
+
+use fastrand::Rng;
+
+use super::{Background, TcpBackend, eventually_eq, tcp};
+
+/// Every flow sends this over and over from a place of its own. Its length is a prime.
+static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| tcp::payload(0, 1_000_003));
+const LARGEST_PIECE: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Habit {
+    Busy,
+    Idle,
+    /// Its writer has shut down.
+    Finished,
+    /// Its reader takes nothing until the end, so Doorman is left holding bytes.
+    Stalled,
+    /// Its writer has shut down behind bytes that Doorman still holds.
+    StalledAndFinished,
+}
+
+/// The habits of a stream's two directions, from the client and to it.
+fn habits(n: usize) -> [Habit; 2] {
+    use Habit::*;
+    match (n % 200, n % 5) {
+        (5, _) => [Stalled, Busy],
+        (6, _) => [Idle, Stalled],
+        (7, _) => [StalledAndFinished, Idle],
+        (8, _) => [Finished, StalledAndFinished],
+        (_, 0) => [Busy, Busy],
+        (_, 1) => [Finished, Busy],
+        (_, 2) => [Busy, Finished],
+        (_, 3) => [Finished, Idle],
+        _ => [Idle, Idle],
+    }
+}
+
+pub struct Streams(Background<Vec<Stream>>);
+
+impl Streams {
+    /// Ten are enough to have one of each kind. `backend` must be a manual one.
+    pub fn open(backend: &TcpBackend, front: &str, count: usize) -> Self {
+        let streams = (0..count).map(|n| Stream::open(backend, front, n)).collect();
+        let (mut rng, mut buffer) = (Rng::with_seed(0), vec![0; LARGEST_PIECE]);
+        Self(Background::repeat(streams, move |streams: &mut Vec<Stream>| {
+            for mut flow in streams.iter_mut().flat_map(Stream::flows) {
+                if flow.progress.habit == Habit::Busy {
+                    // Reading first leaves bytes on their way between rounds.
+                    while flow.read(&mut buffer) {}
+                    let limit = LARGEST_PIECE >> rng.u32(0..16);
+                    flow.write(rng.usize(1..=limit));
+                }
+            }
+        }))
+    }
+
+    #[track_caller]
+    pub fn wait_for_round(&self) {
+        self.0.wait_for_round();
+    }
+
+    /// Sends a last piece wherever that is possible, and asserts that all ends in good order.
+    #[track_caller]
+    pub fn finish(self) {
+        let (mut streams, mut buffer) = (self.0.stop(), vec![0; LARGEST_PIECE]);
+        eventually_eq("unfinished streams", 0, || {
+            for mut flow in streams.iter_mut().flat_map(Stream::flows) {
+                if !flow.progress.shut && flow.write(100) {
+                    flow.shut();
+                }
+                while flow.read(&mut buffer) {}
+            }
+            streams.retain(|stream| !stream.progress.iter().all(|progress| progress.ended));
+            streams.len()
+        });
+    }
+}
+
+struct Stream {
+    client: TcpStream,
+    server: TcpStream,
+    progress: [Progress; 2],
+}
+
+#[derive(Debug)]
+struct Progress {
+    habit: Habit,
+    /// Both are places in the endless pattern.
+    sent: usize,
+    received: usize,
+    shut: bool,
+    ended: bool,
+}
+
+impl Stream {
+    fn open(backend: &TcpBackend, front: &str, n: usize) -> Self {
+        let (client, server) = backend.connect_through(front);
+        client.set_nonblocking(true).unwrap();
+        server.set_nonblocking(true).unwrap();
+        let mut rng = Rng::with_seed(n as u64);
+        let progress = habits(n).map(|habit| {
+            let start = rng.usize(..PATTERN.len());
+            Progress { habit, sent: start, received: start, shut: false, ended: false }
+        });
+        let mut stream = Self { client, server, progress };
+        for mut flow in stream.flows() {
+            let habit = flow.progress.habit;
+            if matches!(habit, Habit::Stalled | Habit::StalledAndFinished) {
+                flow.fill();
+            }
+            if matches!(habit, Habit::Finished | Habit::StalledAndFinished) {
+                flow.shut();
+            }
+        }
+        stream
+    }
+
+    fn flows(&mut self) -> [Flow<'_>; 2] {
+        let [up, down] = &mut self.progress;
+        [
+            Flow { from: &self.client, to: &self.server, progress: up },
+            Flow { from: &self.server, to: &self.client, progress: down },
+        ]
+    }
+}
+
+/// One direction of a stream.
+#[derive(Debug)]
+struct Flow<'a> {
+    from: &'a TcpStream,
+    to: &'a TcpStream,
+    progress: &'a mut Progress,
+}
+
+impl Flow<'_> {
+    /// Says whether the socket took anything.
+    fn write(&mut self, most: usize) -> bool {
+        match self.from.write(pattern(self.progress.sent, most)) {
+            Ok(len) => self.progress.sent += len,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
+            Err(error) => panic!("cannot write: {error}: {self:?}"),
+        }
+        true
+    }
+
+    fn fill(&mut self) {
+        let mut before = None;
+        eventually_eq("the path is full", true, || {
+            while self.write(LARGEST_PIECE) {}
+            before.replace(self.progress.sent) == Some(self.progress.sent)
+        });
+    }
+
+    fn shut(&mut self) {
+        self.from.shutdown(Shutdown::Write).unwrap();
+        self.progress.shut = true;
+    }
+
+    /// Says whether there may be more to read.
+    fn read(&mut self, buffer: &mut [u8]) -> bool {
+        let expected = pattern(self.progress.received, buffer.len());
+        match self.to.read(&mut buffer[..expected.len()]) {
+            Ok(0) => {
+                let complete = self.progress.shut && self.progress.received == self.progress.sent;
+                assert!(complete, "the stream ended early: {self:?}");
+                self.progress.ended = true;
+                false
+            }
+            Ok(len) => {
+                assert!(
+                    buffer[..len] == expected[..len],
+                    "{}: {self:?}",
+                    fault(&buffer[..len], expected)
+                );
+                self.progress.received += len;
+                len == expected.len()
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => false,
+            Err(error) => panic!("cannot read: {error}: {self:?}"),
+        }
+    }
+}
+
+fn pattern(place: usize, most: usize) -> &'static [u8] {
+    let rest = &PATTERN[place % PATTERN.len()..];
+    &rest[..most.min(rest.len())]
+}
+
+/// Where in the pattern the wrong bytes come from tells a loss from a repeat or a mix-up.
+fn fault(received: &[u8], expected: &[u8]) -> String {
+    let good = received.iter().zip(expected).take_while(|(a, b)| a == b).count();
+    let wrong = &received[good..received.len().min(good + 16)];
+    let place = PATTERN.windows(wrong.len()).position(|window| window == wrong);
+    format!("after {good} good bytes of {} come those from place {place:?}", received.len())
+}

@@ -1,0 +1,287 @@
+//! Active checks: what they ask, how they count, and who gets new connections as a result.
+
+use serde_json::json;
+
+use crate::harness::{
+    Authority, Checked, Cluster, Doorman, Kubeconfig, Node, Setup, TcpBackend, eventually,
+    eventually_eq, isolate, pool, tcp,
+};
+
+const FRONT: &str = "127.0.0.1:80";
+const ONE: &str = "127.0.1.1:8080";
+const TWO: &str = "127.0.1.2:8080";
+const THREE: &str = "127.0.1.3:8080";
+
+/// A pool on port 80 that takes turns, whose frequent checks have further `check_keys`.
+fn config(members: &str, check_keys: &str) -> String {
+    let check = format!("healthCheck: {{interval: 100ms, {check_keys}}}");
+    pool(&format!("{members}\n{check}\nbalance: roundRobin\ntcpPorts: [{{src: 80, dest: 8080}}]"))
+}
+
+/// A named backend at 127.0.1.n, and what answers for its health at port 8081.
+fn member(n: u8) -> (TcpBackend, Checked) {
+    let backend = TcpBackend::named(&n.to_string(), &format!("127.0.1.{n}:8080"));
+    (backend, Checked::http(&format!("127.0.1.{n}:8081")))
+}
+
+#[test]
+fn a_backend_that_refuses_is_down_with_the_reason_until_it_listens() {
+    isolate();
+    let _one = TcpBackend::named("1", ONE);
+    let doorman = Doorman::start(&config("addresses: [127.0.1.1, 127.0.1.2]", ""));
+
+    doorman.wait_for_state(TWO, "down");
+    doorman.wait_for_healthy("web", 1);
+    doorman.backend(TWO).assert_reason_has("refused");
+    assert_eq!(doorman.metric("doorman_backend_up", &[&format!("backend={ONE}")]), 1);
+    assert_eq!(doorman.metric("doorman_backend_up", &[&format!("backend={TWO}")]), 0);
+    assert_eq!(tcp::tally(FRONT, 8)["1"], 8);
+    assert_eq!(doorman.backend(TWO).total, 0);
+    let printed = doorman.command(&["status"]).success();
+    assert!(printed.lines().any(|line| line.contains(TWO) && line.contains("down")), "{printed}");
+
+    let _two = TcpBackend::named("2", TWO);
+
+    doorman.wait_for_healthy("web", 2);
+    assert_eq!(tcp::reached(FRONT), ["1", "2"]);
+}
+
+#[test]
+fn it_takes_fall_failures_and_rise_passes_in_a_row_but_one_pass_at_first() {
+    isolate();
+    let (_backend, health) = member(1);
+    health.hang();
+    let check = "type: http, port: 8081, timeout: 1m, fall: 3, rise: 2";
+    let doorman = Doorman::start(&config("addresses: [127.0.1.1]", check));
+    doorman.wait_for_state(ONE, "checking");
+
+    for (statuses, state) in [
+        (&[200][..], "healthy"),
+        (&[500, 500, 200, 500, 500], "healthy"),
+        (&[500], "down"),
+        (&[200, 500, 200], "down"),
+        (&[200], "healthy"),
+    ] {
+        for &status in statuses {
+            health.answer_once(status);
+            doorman.wait_for_state(ONE, state);
+        }
+    }
+}
+
+#[test]
+fn an_http_check_sends_its_path_and_host_and_judges_the_status() {
+    isolate();
+    let (_backend, health) = member(1);
+    let check = "type: http, port: 8081, path: '/healthz?deep=1', host: app.test";
+    let doorman = Doorman::start(&config("addresses: [127.0.1.1]", check));
+
+    for (status, state) in [(404, "down"), (204, "healthy"), (401, "down"), (302, "healthy")] {
+        health.answer(status);
+        doorman.wait_for_state(ONE, state);
+    }
+    health.answer(503);
+    doorman.wait_for_state(ONE, "down");
+
+    doorman.backend(ONE).assert_reason_has("503");
+    let request = &health.requests()[0];
+    assert!(request.starts_with("get /healthz?deep=1 http/1."), "{request}");
+    assert!(request.contains("\r\nhost: app.test\r\n"), "{request}");
+}
+
+#[test]
+fn an_https_check_takes_any_certificate_but_not_plain_http() {
+    isolate();
+    let _secure = Checked::https(ONE, &Authority::new().issue("anyone", &["other.test"]));
+    let _plain = Checked::http(TWO);
+
+    let check = "type: https, timeout: 1s";
+    let doorman = Doorman::start(&config("addresses: [127.0.1.1, 127.0.1.2]", check));
+
+    doorman.wait_for_state(ONE, "healthy");
+    doorman.wait_for_state(TWO, "down");
+}
+
+#[test]
+fn pools_with_the_same_check_share_it() {
+    isolate();
+    let (_backend, health) = member(1);
+    let doorman = Doorman::start(
+        "
+        nodePools:
+        - name: first
+          addresses: [127.0.1.1]
+          tcpPorts: [{src: 80, dest: 8080}]
+          healthCheck: &check {type: http, port: 8081, interval: 1h}
+        - name: second
+          addresses: [127.0.1.1]
+          tcpPorts: [{src: 81, dest: 8080}]
+          healthCheck: *check
+        ",
+    );
+
+    doorman.wait_for_state(ONE, "healthy");
+
+    assert_eq!(health.requests().len(), 1);
+}
+
+#[test]
+fn when_every_check_fails_connections_stay_and_new_ones_are_tried() {
+    isolate();
+    let members = [member(1), member(2)];
+    let doorman =
+        Doorman::start(&config("addresses: [127.0.1.1, 127.0.1.2]", "type: http, port: 8081"));
+    doorman.wait_for_healthy("web", 2);
+    let held = tcp::connect(FRONT);
+    let name = tcp::ask(&held).unwrap();
+
+    members.iter().for_each(|(_, health)| health.answer(500));
+    doorman.wait_for_healthy("web", 0);
+    members[0].1.wait_for_requests(10);
+
+    assert_eq!(tcp::ask(&held).unwrap(), name);
+    assert!(tcp::tally(FRONT, 12).keys().eq(["1", "2"]));
+    assert_eq!(doorman.admin_status("/readyz"), 200);
+}
+
+#[test]
+fn an_api_server_whose_readyz_fails_or_hangs_gets_no_new_connections() {
+    isolate();
+    let identity = Authority::new().issue("kube-apiserver", &[]);
+    let addresses = ["127.0.1.1:6443", "127.0.1.2:6443", "127.0.1.3:6443"];
+    let [sound, failing, hanging] = addresses.map(|address| Checked::https(address, &identity));
+    let doorman = Doorman::start(&pool(
+        "
+        addresses: [127.0.1.1, 127.0.1.2, 127.0.1.3]
+        tcpPorts: [{src: 80, dest: 6443}]
+        healthCheck: {interval: 100ms, timeout: 1s}
+        ",
+    ));
+    doorman.wait_for_healthy("web", 3);
+
+    failing.answer(500);
+    hanging.hang();
+    doorman.wait_for_state(addresses[1], "down");
+    doorman.wait_for_state(addresses[2], "down");
+
+    let _clients: Vec<_> = (0..9).map(|_| tcp::connect(FRONT)).collect();
+    eventually_eq("connections", [9, 0, 0], || addresses.map(|it| doorman.backend(it).total));
+    assert!(sound.requests()[0].starts_with("get /readyz "));
+}
+
+#[test]
+fn a_readyz_that_wants_credentials_gets_them_only_if_the_cluster_vouches_for_it() {
+    isolate();
+    let (ours, theirs) = (Authority::new(), Authority::new());
+    let [genuine, foreign, misnamed] = [
+        ("127.0.1.1:6443", ours.issue("kube-apiserver", &["127.0.0.1"])),
+        ("127.0.1.2:6443", theirs.issue("kube-apiserver", &["127.0.0.1", "127.0.1.2"])),
+        ("127.0.1.3:6443", ours.issue("kubelet", &["127.0.1.3"])),
+    ]
+    .map(|(address, identity)| Checked::https(address, &identity).wanting_a_token());
+    let setup = Setup::new().config(&pool(
+        "
+        nodeSelectors: [{}]
+        addresses: [127.0.1.1, 127.0.1.2, 127.0.1.3]
+        tcpPorts: [{src: 80, dest: 6443}]
+        healthCheck: {interval: 100ms}
+        ",
+    ));
+    let kubeconfig = Kubeconfig::new("127.0.0.1:16443")
+        .authority(&setup.home.write("ca.crt", ours.certificate()))
+        .user(json!({ "token": "secret" }));
+    setup.home.write(".kube/config", kubeconfig.text());
+    let doorman = setup.start();
+    doorman.wait_for_healthy("web", 3);
+
+    genuine.answer(500);
+
+    doorman.wait_for_state("127.0.1.1:6443", "down");
+    assert!(genuine.requests().iter().any(|request| request.contains("bearer secret")));
+    for stranger in [&foreign, &misnamed] {
+        stranger.wait_for_requests(4);
+        assert!(stranger.requests().iter().all(|request| !request.contains("secret")));
+        assert!(stranger.broken_handshakes() <= 1, "only the attempt to sign in may break off");
+    }
+    doorman.wait_for_healthy("web", 2);
+    assert_eq!(genuine.broken_handshakes(), 0);
+}
+
+#[test]
+fn a_readyz_that_wants_credentials_passes_when_doorman_has_none() {
+    isolate();
+    let identity = Authority::new().issue("kube-apiserver", &[]);
+    let _server = Checked::https("127.0.1.1:6443", &identity).wanting_a_token();
+
+    let doorman =
+        Doorman::start(&pool("addresses: [127.0.1.1]\ntcpPorts: [{src: 80, dest: 6443}]"));
+
+    doorman.wait_for_state("127.0.1.1:6443", "healthy");
+}
+
+#[test]
+fn new_connections_go_to_the_first_tier_that_has_anyone() {
+    isolate();
+    let [(one, first), (_two, backup), (three, third)] = [1, 2, 3].map(member);
+    let cluster = Cluster::start();
+    cluster.add_nodes([
+        Node::new("first", "127.0.1.1").label("tier", "edge"),
+        Node::new("backup", "127.0.1.2"),
+        Node::new("third", "127.0.1.3").label("tier", "edge"),
+    ]);
+    let members = "nodeSelectors: [{labels: tier}]\nbackupSelectors: [{}]";
+    let doorman =
+        Setup::new().cluster(&cluster).config(&config(members, "type: http, port: 8081")).start();
+    let reaches = |names: &[&str]| eventually_eq("backends", names, || tcp::reached(FRONT));
+    let set_ready = |node, status| {
+        let conditions = json!([{ "type": "Ready", "status": status }]);
+        cluster.patch_node_status(node, json!({ "conditions": conditions }));
+    };
+    let all_answer = |status, state| {
+        for (health, address) in [(&first, ONE), (&backup, TWO), (&third, THREE)] {
+            health.answer(status);
+            doorman.wait_for_state(address, state);
+        }
+    };
+    doorman.wait_for_healthy("web", 3);
+    reaches(&["1", "3"]);
+
+    set_ready("third", "False");
+    doorman.wait_for_state(THREE, "notReady");
+    reaches(&["1"]);
+    first.answer(500);
+    reaches(&["2"]);
+    backup.answer(500);
+    reaches(&["3"]);
+    third.answer(500);
+    reaches(&["1", "3"]);
+
+    // Kubelets need Doorman in order to become ready again.
+    set_ready("first", "Unknown");
+    set_ready("backup", "Unknown");
+    all_answer(200, "notReady");
+    assert!(tcp::tally(FRONT, 12).contains_key("1"));
+
+    all_answer(500, "down");
+    drop((one, three));
+    assert_eq!(tcp::tally(FRONT, 12)["2"], 12);
+}
+
+#[test]
+fn a_backend_that_comes_back_starts_slowly() {
+    isolate();
+    let (_one, _two) = (TcpBackend::named("1", ONE), TcpBackend::named("2", TWO));
+    let members = "addresses: [127.0.1.1, 127.0.1.2, 127.0.1.3]\nslowStart: 4s\nidleTimeout: 4s";
+    let doorman = Doorman::start_one_worker(&config(members, ""));
+    let share = || tcp::tally(FRONT, 60).get("3").copied().unwrap_or(0);
+    doorman.wait_for_healthy("web", 2);
+    // The first two have their full weight by the time that this is closed.
+    tcp::ending(&tcp::connect(FRONT));
+
+    let _three = TcpBackend::named("3", THREE);
+    doorman.wait_for_healthy("web", 3);
+
+    let at_first = share();
+    assert!(at_first < 15, "it got {at_first} of 60 at once");
+    eventually("it has its full share", || share() == 20);
+}
