@@ -141,9 +141,11 @@ impl Worker {
 
     fn obey(&mut self) {
         let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-        while let Some(command) =
-            if self.paused { self.commands.recv().ok() } else { self.commands.try_recv().ok() }
-        {
+        while let Some(command) = if self.paused {
+            Some(self.commands.recv().unwrap_or_else(|_| park_for_good()))
+        } else {
+            self.commands.try_recv().ok()
+        } {
             self.poller.now = Instant::now();
             match command {
                 Command::Serve(posts) => self.serve(posts),
@@ -247,5 +249,12 @@ impl Worker {
             }
             Err(error) => error == Errno::CONNABORTED,
         }
+    }
+}
+
+/// The process is ending, and a paused worker's sockets may be another's by now.
+fn park_for_good() -> ! {
+    loop {
+        std::thread::park();
     }
 }
