@@ -198,6 +198,7 @@ impl App {
 
     /// All or nothing: binding is all that can fail, and it comes first.
     fn apply(&mut self, plan: Plan, assignment: Assignment, growth: Growth) -> Result<(), Problem> {
+        self.proxy.open_logs(&plan)?;
         self.sockets = self.sockets.for_plan(&plan, self.proxy.threads(), growth)?;
 
         self.discovery.follow(&plan, assignment);

@@ -107,13 +107,15 @@ impl Connection {
     pub fn advance(&mut self, poller: &mut Poller, scratch: &mut Scratch) -> Step<Need> {
         match self.stage {
             Stage::Relaying | Stage::Resetting { .. } => self.relay(poller, scratch),
-            Stage::Greeting(awaited) if self.greet(awaited, poller, scratch)? => {
-                self.set_out(poller, scratch)
-            }
+            Stage::Greeting(awaited) => match self.greet(awaited, poller, scratch)? {
+                true => self.set_out(poller, scratch),
+                false => Ok(Need::Event),
+            },
             Stage::Resolving => self.set_out(poller, scratch),
-            Stage::Connecting { .. } if self.meet_backend(poller, scratch)? => {
-                self.relay(poller, scratch)
-            }
+            Stage::Connecting { .. } => match self.meet_backend(poller, scratch)? {
+                true => self.relay(poller, scratch),
+                false => Ok(Need::Event),
+            },
             Stage::Replying
                 if self.front.flush(&mut scratch.pipes) || self.front.failed.is_some() =>
             {
