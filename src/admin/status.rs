@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::plan::{Balance, Protocol, Role};
+use crate::plan::{Protocol, Role};
 use crate::proxy::Stats;
 
 #[derive(Deserialize, Serialize)]
@@ -34,7 +34,7 @@ pub struct ListenerStatus {
 #[serde(rename_all = "camelCase")]
 pub struct PoolStatus {
     pub name: Arc<str>,
-    pub balance: Balance,
+    pub balance: String,
     pub table_swaps: u64,
     pub members: Vec<MemberStatus>,
     pub left_out: Vec<LeftOut>,

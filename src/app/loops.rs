@@ -2,18 +2,26 @@
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
-use crate::plan::{Address, Bind, Listener, PortRange, Protocol};
+use crate::plan::{Address, Bind, Listener, PortRange, Protocol, Route};
 
 #[derive(Default)]
 pub struct OwnListeners {
-    listeners: Vec<(Protocol, Bind)>,
+    /// Each with the pools that it leads to, and wildcards last.
+    listeners: Vec<(Protocol, Bind, Vec<Arc<str>>)>,
     host_addresses: HashSet<IpAddr>,
 }
 
 impl OwnListeners {
     pub fn set(&mut self, listeners: &[Listener]) {
-        self.listeners = listeners.iter().map(|it| (it.protocol, it.bind.clone())).collect();
+        let own = |listener: &Listener| {
+            let targets = listener.routes.iter().flat_map(Route::targets);
+            (listener.protocol, listener.bind.clone(), targets.map(|it| it.pool.clone()).collect())
+        };
+        let guests = listeners.iter().flat_map(|listener| &listener.guests);
+        self.listeners = guests.chain(listeners).map(own).collect();
+        self.listeners.sort_by_key(|(_, bind, _)| bind.is_wildcard());
         self.notice_addresses();
     }
 
@@ -24,13 +32,13 @@ impl OwnListeners {
         std::mem::replace(&mut self.host_addresses, addresses) != self.host_addresses
     }
 
-    /// The listener that traffic to `address`, at any of `ports`, would arrive at.
+    /// The listener that traffic to `address`, at any of `ports`, would arrive at, and its pools.
     pub fn catching(
         &self,
         protocol: Protocol,
         address: &Address,
         ports: Option<PortRange>,
-    ) -> Option<&Bind> {
+    ) -> Option<(&Bind, &[Arc<str>])> {
         let target = match address {
             Address::Unix(path) => Bind::Unix(path.clone()),
             Address::Inet(address) => {
@@ -46,8 +54,8 @@ impl OwnListeners {
                 }
             }
         };
-        let mut binds =
-            self.listeners.iter().filter(|(ours, _)| *ours == protocol).map(|(_, bind)| bind);
-        binds.find(|bind| bind.overlaps(&target))
+        let mut listeners = self.listeners.iter().filter(|(ours, ..)| *ours == protocol);
+        let (_, bind, pools) = listeners.find(|(_, bind, _)| bind.overlaps(&target))?;
+        Some((bind, pools))
     }
 }

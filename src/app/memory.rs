@@ -40,6 +40,10 @@ struct KnownMember {
     role: Role,
     node: bool,
     ready: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    line: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    target: Option<Arc<str>>,
 }
 
 impl Default for Memory {
@@ -73,6 +77,8 @@ impl Memory {
             role: member.role,
             node: member.node.is_some(),
             ready: member.is_ready(),
+            line: member.line,
+            target: member.target.clone(),
         };
         let pools = pools.planned().iter().map(|pool| {
             let name = pool.plan.name.clone();
@@ -104,6 +110,8 @@ impl Memory {
                 address: it.address.clone(),
                 weight: Weight::saturating(it.weight),
                 role: it.role,
+                line: it.line,
+                target: it.target.clone(),
             };
             pools.named(name).members = known.members.iter().map(member).collect();
         }

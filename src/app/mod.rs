@@ -7,6 +7,7 @@ mod config_watch;
 mod drains;
 mod loops;
 mod memory;
+mod peers;
 mod placed;
 mod pool;
 mod pools;

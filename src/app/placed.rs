@@ -4,11 +4,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::peers::Peer;
 use crate::admin::status::State;
 use crate::discovery::Member;
 use crate::health::{Check, Verdict};
 use crate::plan;
-use crate::pool::{Backend, Hold, Position};
+use crate::pool::{Backend, Hold, Moment, Position};
 
 /// Each ejection in a row lasts twice as long as the last, up to this many times the first.
 const MAX_EJECTION_FACTOR: u32 = 12;
@@ -20,6 +21,8 @@ pub const RAMP_STEPS: u32 = 20;
 pub struct Placed {
     pub backend: Arc<Backend>,
     pub member: Member,
+    /// In an upstream, the peers at this address.
+    pub peers: Vec<Peer>,
     pub check: Option<Rc<Check>>,
     /// When it left the pool. It is kept for as long as it has connections.
     pub departed: Option<Instant>,
@@ -39,6 +42,7 @@ impl Placed {
         Self {
             backend,
             member,
+            peers: Vec::new(),
             check: None,
             departed: None,
             state,
@@ -48,6 +52,25 @@ impl Placed {
             ejections: 0,
             was_down: false,
         }
+    }
+
+    /// Two destinations may share a backend, and then both bring its peers.
+    pub fn add_peer(&mut self, peer: Option<&Peer>) {
+        let is_known =
+            |peer: &Peer| self.peers.iter().any(|it| Arc::ptr_eq(&it.record, &peer.record));
+        let new = peer.filter(|peer| !is_known(peer));
+        self.peers.extend(new.cloned());
+    }
+
+    pub fn is_marked_down(&self) -> bool {
+        !self.peers.is_empty() && self.peers.iter().all(|peer| peer.line.down)
+    }
+
+    /// If all its peers have failed too often, the first that may be tried again, and how soon.
+    fn ban(&self) -> Option<(&Peer, Duration)> {
+        let peers = self.peers.iter().filter(|peer| !peer.line.down);
+        let bans = peers.map(|peer| Some((peer, peer.record.ban(&peer.line, Moment::now())?)));
+        bans.min_by_key(|ban| ban.map(|(_, left)| left))?
     }
 
     fn verdict(&self) -> Verdict {
@@ -64,9 +87,16 @@ impl Placed {
         let verdict = self.verdict();
         self.tend_gate(pool, matches!(verdict, Verdict::Down(_)), now);
         self.draining = self.departed.into_iter().chain(drained_by_hand).min();
-        let state = match (verdict, self.backend.gate.position()) {
+        let ban = self.ban().map(|(_, left)| left);
+        let position = match ban {
+            Some(Duration::ZERO) => Position::Ajar,
+            Some(_) => Position::Shut,
+            None => self.backend.gate.position(),
+        };
+        let state = match (verdict, position) {
             _ if self.departed.is_some() => State::Draining,
             _ if drained_by_hand.is_some() => State::Drained,
+            _ if self.is_marked_down() => State::Down,
             (Verdict::Down(_), _) => State::Down,
             (_, Position::Shut) => State::Ejected,
             (Verdict::Pending, _) => State::Checking,
@@ -80,7 +110,7 @@ impl Placed {
             let (pool, address) = (&pool.name, &self.backend.address);
             match (before, state) {
                 (State::Checking, State::Healthy) | (_, State::Draining | State::Checking) => {}
-                (_, State::Down | State::Ejected) => {
+                (_, State::Down | State::Ejected) if !self.is_marked_down() => {
                     tracing::warn!("pool {pool}: {address} is {state}: {}", self.reason())
                 }
                 _ => tracing::info!("pool {pool}: {address} is {state}: {}", self.reason()),
@@ -91,15 +121,21 @@ impl Placed {
             .and(pool.slow_start)
             .map(|span| now + (span / RAMP_STEPS).max(Duration::from_millis(50)));
         let drain_ends = self.drain_ends(pool).filter(|&at| at > now);
-        [self.gate_due.map(|(_, at)| at), next_step, drain_ends].into_iter().flatten().min()
+        let ban_ends = ban.filter(|left| !left.is_zero()).and_then(|left| now.checked_add(left));
+        [self.gate_due.map(|(_, at)| at), next_step, drain_ends, ban_ends]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn tend_gate(&mut self, pool: &plan::Pool, down: bool, now: Instant) {
         let gate = &self.backend.gate;
-        gate.shut_after(pool.ejection.map_or(0, |ejection| ejection.failures));
+        let ejection = pool.ejection.filter(|_| pool.method.is_none());
+        gate.shut_after(ejection.map_or(0, |ejection| ejection.failures));
         // Checks that saw it go and come back are better news than the failures in between.
         if std::mem::replace(&mut self.was_down, down) && !down {
             gate.allow_trial();
+            self.peers.iter().for_each(|peer| peer.record.note_recovery(Moment::now()));
         }
         match self.gate_due.filter(|&(from, at)| from == gate.position() && at <= now) {
             Some((Position::Shut, _)) => gate.allow_trial(),
@@ -141,6 +177,8 @@ impl Placed {
         let looks_dead = self.was_down || self.backend.gate.position() == Position::Shut;
         match looks_dead {
             _ if self.drain_ends(pool).is_some_and(|at| at <= now) => Hold::Cut,
+            // nginx leaves clients where they are.
+            _ if pool.method.is_some() => Hold::Keep,
             true if has_alternative => Hold::Desert,
             true => Hold::Doubt,
             false if self.departed.is_some() => Hold::Leaving,
@@ -151,14 +189,26 @@ impl Placed {
     /// Why it is in its state, for a person.
     pub fn reason(&self) -> String {
         let gate = &self.backend.gate;
-        let failures =
-            || format!("{} failures in a row, the last: {}", gate.failures(), gate.last_error());
+        let failures = || match self.ban() {
+            Some((Peer { line, record, .. }, _)) => format!(
+                "reaching max_fails={} with fail_timeout={}; failures: {}, the last: {}",
+                line.max_fails,
+                humantime::format_duration(line.fail_timeout),
+                record.fails(),
+                gate.last_error()
+            ),
+            None => {
+                format!("{} failures in a row, the last: {}", gate.failures(), gate.last_error())
+            }
+        };
         let probe = self.check.as_ref().map(|check| &check.probe);
         match (self.state, probe, self.verdict()) {
             (State::Draining, ..) => {
                 "it has left the pool, and keeps its connections until they end".into()
             }
             (State::Drained, ..) => "by hand, until `doorman undrain`".into(),
+            (State::Down, ..) if self.is_marked_down() => "the config marks it `down`".into(),
+            (State::Ejected, ..) if !self.peers.is_empty() => format!("banned for {}", failures()),
             (State::Ejected, ..) => failures(),
             (State::Trial, ..) => format!("one client may try it, after {}", failures()),
             (State::NotReady, ..) if self.member.node.as_ref().is_some_and(|node| node.leaving) => {

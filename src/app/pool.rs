@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 
 use super::drains::Drains;
 use super::loops::OwnListeners;
+use super::peers::Peers;
 use super::placed::{Placed, RAMP_STEPS};
 use crate::admin::status::State;
 use crate::cluster::Link;
@@ -29,9 +30,11 @@ pub struct Pool {
     /// Members that are left out at some port, and why.
     pub loops: BTreeSet<(Arc<str>, String)>,
     pub answered: bool,
+    pub resolving: bool,
     pub swaps: u64,
     pub backends: BTreeMap<(Protocol, Address), Placed>,
     lanes: HashMap<Destination, Lane>,
+    peers: Peers,
 }
 
 /// The pool at one destination.
@@ -54,8 +57,9 @@ pub struct Surroundings<'a> {
 
 impl Pool {
     pub fn new(plan: plan::Pool) -> Self {
-        let (loops, backends, lanes) = Default::default();
-        Self { plan, members: Vec::new(), loops, answered: false, swaps: 0, backends, lanes }
+        let (members, loops, backends, lanes, peers) = Default::default();
+        let (answered, resolving) = (false, false);
+        Self { plan, members, loops, answered, resolving, swaps: 0, backends, lanes, peers }
     }
 
     pub fn replan(&mut self, plan: plan::Pool) {
@@ -64,6 +68,7 @@ impl Pool {
             .iter()
             .map(|it| (*it, self.lanes.remove(it).unwrap_or_default()))
             .collect();
+        self.peers.reset();
         self.plan = plan;
     }
 
@@ -72,13 +77,16 @@ impl Pool {
     }
 
     pub fn take_members(&mut self, mut members: Vec<Member>, around: Surroundings) {
+        let is_upstream = self.plan.method.is_some();
         // Of two with one address, as when a fixed member is also a node, the better role stands.
         members.sort_by_key(|member| member.role);
         let mut addresses = HashSet::new();
-        members.retain(|member| addresses.insert(member.address.clone()));
+        members.retain(|member| is_upstream || addresses.insert(member.address.clone()));
+        let peers = self.peers.enrol(&self.plan, &members);
 
         for placed in self.backends.values_mut() {
             placed.departed.get_or_insert(around.now);
+            placed.peers.clear();
         }
         let (mut loops, mut serving) = (BTreeSet::new(), vec![false; members.len()]);
         for (&Destination { protocol, ports }, lane) in &mut self.lanes {
@@ -87,14 +95,18 @@ impl Pool {
             }
             lane.backends.clear();
             let mut listed = HashSet::new();
-            for (member, serving) in members.iter().zip(&mut serving) {
+            for ((member, peer), serving) in members.iter().zip(&peers).zip(&mut serving) {
                 let own_port = member.address.port.is_some();
                 let ports = ports.filter(|_| !own_port);
                 let Some(address) = member.address.address(ports.map_or(0, |ports| ports.first()))
                 else {
                     continue;
                 };
-                if let Some(bind) = around.own.catching(protocol, &address, ports) {
+                // In nginx one listener often leads to another, and that is no loop.
+                if (!is_upstream || member.node.is_some())
+                    && let Some((bind, pools)) = around.own.catching(protocol, &address, ports)
+                    && (!is_upstream || pools.contains(&self.plan.name))
+                {
                     loops.insert((
                         member.name.clone(),
                         format!("{address} is Doorman's own listener {protocol}/{bind}"),
@@ -110,6 +122,7 @@ impl Pool {
                     )
                 };
                 let placed = self.backends.entry((protocol, address.clone())).or_insert_with(new);
+                placed.add_peer(peer.as_ref());
                 if listed.insert(placed.backend.id) {
                     (placed.member, placed.departed) = (member.clone(), None);
                     lane.backends.push((address, own_port));
@@ -119,11 +132,10 @@ impl Pool {
         // Those that have left are checked too, to tell when their connections are lost.
         self.sweep();
         for ((protocol, address), placed) in &mut self.backends {
-            let wanted = self
-                .plan
-                .checking
-                .as_ref()
-                .and_then(|it| Some((it.probe(*protocol, address)?, it.schedule)));
+            let checking = self.plan.checking.as_ref().filter(|_| !placed.is_marked_down());
+            let wanted = checking.and_then(|it| {
+                Some((it.probe(*protocol, address, self.plan.proxy_protocol)?, it.schedule))
+            });
             placed.check = wanted.map(|(probe, schedule)| {
                 around.checks.get(probe, schedule, around.link, placed.check.as_deref())
             });
@@ -155,13 +167,21 @@ impl Pool {
 
         let mut served = HashSet::new();
         for (destination, lane) in &mut self.lanes {
+            let find =
+                |address: &Address| self.backends.get(&(destination.protocol, address.clone()));
+            if let Some(method) = plan.method {
+                let is_new = self.peers.publish(
+                    method,
+                    destination.protocol,
+                    lane.placed(find),
+                    &lane.balancer,
+                );
+                self.swaps += u64::from(is_new);
+                continue;
+            }
             lane.warm.take_if(|until| *until <= now);
             due = due.into_iter().chain(lane.warm).min();
-            let layout = lane.layout(
-                plan,
-                |address| self.backends.get(&(destination.protocol, address.clone())),
-                now,
-            );
+            let layout = lane.layout(plan, find, now);
             if layout.sound.iter().any(|tier| !tier.is_empty()) {
                 served.insert(destination.protocol);
             }
@@ -212,6 +232,16 @@ impl Pool {
 }
 
 impl Lane {
+    /// Each backend, and whether its member named the port.
+    fn placed<'a>(
+        &self,
+        find: impl Fn(&Address) -> Option<&'a Placed>,
+    ) -> impl Iterator<Item = (&'a Placed, bool)> {
+        self.backends
+            .iter()
+            .filter_map(move |(address, own_port)| Some((find(address)?, *own_port)))
+    }
+
     /// The tiers: healthy members; healthy backups; healthy nodes that are not ready; and, failing
     /// open, the other members and then the other backups.
     fn layout<'a>(
@@ -225,9 +255,7 @@ impl Lane {
             sound: vec![Vec::new(); 3],
             last_resort: vec![Vec::new(); 2],
         };
-        for (placed, own_port) in
-            self.backends.iter().filter_map(|(address, own_port)| Some((find(address)?, *own_port)))
-        {
+        for (placed, own_port) in self.placed(find) {
             let by_role = usize::from(placed.member.role == Role::Backup);
             let tier = match placed.state {
                 State::Drained | State::Draining => continue,

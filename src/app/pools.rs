@@ -24,13 +24,23 @@ pub struct Pools {
     pools: Vec<Pool>,
     planned: usize,
     by_name: HashMap<Arc<str>, usize>,
+    /// There has been no refresh since the last plan.
+    replanned: bool,
 }
 
 impl Pools {
     pub fn new() -> Self {
         let alarm = Arc::<Notify>::default();
         let (checks, own) = (Checks::new(alarm.clone()), OwnListeners::default());
-        Self { alarm, checks, own, pools: Vec::new(), planned: 0, by_name: HashMap::new() }
+        Self {
+            alarm,
+            checks,
+            own,
+            pools: Vec::new(),
+            planned: 0,
+            by_name: HashMap::new(),
+            replanned: false,
+        }
     }
 
     /// Every pool whose name stays keeps its backends and balancers.
@@ -42,7 +52,7 @@ impl Pools {
             pool.replan(plan.clone());
             self.pools.push(pool);
         }
-        self.planned = plans.len();
+        (self.planned, self.replanned) = (plans.len(), true);
         for mut pool in old.into_values() {
             pool.replan(plan::Pool {
                 nodes: None,
@@ -75,9 +85,12 @@ impl Pools {
 
     pub fn refresh(&mut self, discovery: &Discovery) {
         let now = Instant::now();
+        if std::mem::take(&mut self.replanned) {
+            discovery.look_again();
+        }
         for pool in &mut self.pools {
             let roster = discovery.roster(&pool.plan, &pool.members);
-            pool.answered = roster.answered;
+            (pool.answered, pool.resolving) = (roster.answered, roster.resolving);
             let (members, link) =
                 (roster.members, discovery.watch_of(&pool.plan).map(|watch| &watch.link));
             pool.take_members(
@@ -146,6 +159,8 @@ impl Pools {
                 address: host,
                 weight: Weight::default(),
                 role: Role::Member,
+                line: None,
+                target: None,
             };
             let mut placed =
                 Placed::new(Backend::new(address.clone(), alarm), member, Instant::now());
@@ -161,6 +176,11 @@ impl Pools {
 
     pub fn planned(&self) -> &[Pool] {
         &self.pools[..self.planned]
+    }
+
+    /// Whether some fixed member's name has had neither an answer nor a failure yet.
+    pub fn is_resolving(&self) -> bool {
+        self.planned().iter().any(|pool| pool.resolving)
     }
 
     /// A cold cluster may be waiting for this very host, so one pool with a member is enough.

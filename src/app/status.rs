@@ -72,7 +72,7 @@ pub fn of_pool(pool: &Pool, discovery: &Discovery) -> PoolStatus {
         .filter(|(_, placed)| placed.departed.is_none() || placed.backend.active() > 0);
     PoolStatus {
         name: pool.plan.name.clone(),
-        balance: pool.plan.balance,
+        balance: pool.plan.balancing(),
         table_swaps: pool.swaps,
         members: members.collect(),
         left_out: pool

@@ -2,6 +2,7 @@
 
 mod names;
 mod roster;
+mod upstream;
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -10,7 +11,7 @@ use tokio::sync::Notify;
 
 pub use roster::{Member, Roster};
 
-use self::names::Names;
+use self::names::{Names, Way};
 use crate::cluster::{Assignment, Cluster, Link, Node, Watch};
 use crate::plan::{Plan, Pool};
 
@@ -86,9 +87,19 @@ impl Discovery {
         let nodes = view.iter().flat_map(|view| view.objects.values());
         let listed =
             view.as_ref().is_some_and(|view| view.confirmed.is_some() || !view.objects.is_empty());
-        let mut roster = Roster::new(pool, nodes, |name| self.names.get(name, pool.family));
+        if pool.method.is_some() {
+            let nodes = listed.then(|| nodes.collect());
+            return Roster::of_upstream(pool, nodes, last, |name, way| self.names.get(name, way));
+        }
+        let resolve = |name: &_| self.names.get(name, Way::Member(pool.family));
+        let mut roster = Roster::new(pool, nodes, resolve);
         roster.fill_gaps(last, listed || pool.nodes.is_none());
         roster
+    }
+
+    /// Looks up again the names that nginx resolves only as it loads its config.
+    pub fn look_again(&self) {
+        self.names.look_again();
     }
 
     /// To be called after asking for every pool's roster.

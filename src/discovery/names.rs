@@ -1,4 +1,4 @@
-//! Follows DNS names by their TTL. A name that stops resolving keeps its last answer.
+//! Follows DNS names by their TTL. A name whose lookup fails keeps its last answer.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -10,8 +10,8 @@ use std::time::Duration;
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::dns;
-use crate::plan::AddressFamily;
+use crate::dns::{self, Service};
+use crate::plan::{AddressFamily, Lookup};
 
 const MIN_REFRESH: Duration = Duration::from_secs(1);
 const MAX_REFRESH: Duration = Duration::from_secs(300);
@@ -21,11 +21,21 @@ const MAX_LOOKUPS_AT_ONCE: usize = 64;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Resolution {
     Pending,
-    Found(Vec<IpAddr>),
+    /// Empty only for a peer whose resolver says that there is no such name.
+    Found(Vec<Found>),
     Failed(String),
 }
 
-type Query = (Arc<str>, Option<AddressFamily>);
+pub type Found = (Option<Service>, IpAddr);
+
+/// How a name is looked up.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Way {
+    Member(Option<AddressFamily>),
+    Peer(Lookup),
+}
+
+type Query = (Arc<str>, Way);
 
 pub struct Names {
     shared: Rc<Shared>,
@@ -36,6 +46,7 @@ struct Shared {
     servers: RefCell<Vec<SocketAddr>>,
     lookups: Semaphore,
     changed: Rc<Notify>,
+    again: Notify,
 }
 
 struct Follower {
@@ -50,6 +61,7 @@ impl Names {
             servers: RefCell::default(),
             lookups: Semaphore::new(MAX_LOOKUPS_AT_ONCE),
             changed,
+            again: Notify::new(),
         };
         Self { shared: Rc::new(shared), followers: RefCell::default() }
     }
@@ -58,10 +70,15 @@ impl Names {
         self.shared.servers.replace(servers.to_vec());
     }
 
+    /// Wakes the names that are looked up only once.
+    pub fn look_again(&self) {
+        self.shared.again.notify_waiters();
+    }
+
     /// What is known of a name, which is followed from now on.
-    pub fn get(&self, name: &Arc<str>, family: Option<AddressFamily>) -> Resolution {
+    pub fn get(&self, name: &Arc<str>, way: Way) -> Resolution {
         let mut followers = self.followers.borrow_mut();
-        let follower = followers.entry((name.clone(), family)).or_insert_with_key(|query| {
+        let follower = followers.entry((name.clone(), way)).or_insert_with_key(|query| {
             let resolution = Rc::new(RefCell::new(Resolution::Pending));
             let task = tokio::task::spawn_local(follow(
                 self.shared.clone(),
@@ -80,18 +97,24 @@ impl Names {
     }
 }
 
-async fn follow(shared: Rc<Shared>, (name, family): Query, resolution: Rc<RefCell<Resolution>>) {
+async fn follow(shared: Rc<Shared>, (name, way): Query, resolution: Rc<RefCell<Resolution>>) {
+    let longest_retry = match &way {
+        Way::Peer(Lookup::Follow(resolver) | Lookup::Service(resolver, _)) => {
+            resolver.timeout.clamp(MIN_REFRESH, MAX_RETRY)
+        }
+        _ => MAX_RETRY,
+    };
     let mut failures = 0;
     loop {
         let turn = shared.lookups.acquire().await;
         let servers = shared.servers.borrow().clone();
-        let outcome = dns::resolve(&servers, &name, family).await;
+        let outcome = Box::pin(look_up(&servers, &name, &way)).await;
         drop(turn);
         let known = resolution.borrow().clone();
         let (next, wait) = match outcome {
-            Ok(answer) => {
+            Ok((found, wait)) => {
                 failures = 0;
-                (Resolution::Found(answer.ips), answer.ttl.clamp(MIN_REFRESH, MAX_REFRESH))
+                (Resolution::Found(found), wait.map(|wait| wait.max(MIN_REFRESH)))
             }
             Err(error) => {
                 failures += 1;
@@ -101,13 +124,49 @@ async fn follow(shared: Rc<Shared>, (name, family): Query, resolution: Rc<RefCel
                 }
                 let kept =
                     Some(known.clone()).filter(|known| matches!(known, Resolution::Found(_)));
-                (kept.unwrap_or(Resolution::Failed(error)), MAX_RETRY.min(MIN_REFRESH * failures))
+                let wait = longest_retry.min(MIN_REFRESH * failures);
+                (kept.unwrap_or(Resolution::Failed(error)), Some(wait))
             }
         };
         if next != known {
+            if next == Resolution::Found(Vec::new()) {
+                tracing::warn!("{name} has no addresses, and will be looked up again");
+            }
             resolution.replace(next);
             shared.changed.notify_one();
         }
-        tokio::time::sleep(wait).await;
+        match wait {
+            Some(wait) => tokio::time::sleep(wait).await,
+            None => shared.again.notified().await,
+        }
     }
+}
+
+/// The addresses, in an order that a server's rotation does not change, and when to ask again.
+async fn look_up(
+    servers: &[SocketAddr],
+    name: &str,
+    way: &Way,
+) -> Result<(Vec<Found>, Option<Duration>), String> {
+    let plain = |ips: Vec<IpAddr>| ips.into_iter().map(|ip| (None, ip)).collect::<Vec<_>>();
+    let (mut found, ttl) = match way {
+        Way::Member(family) => {
+            let answer = dns::resolve(servers, name, *family).await?;
+            (plain(answer.ips), Some(answer.ttl.min(MAX_REFRESH)))
+        }
+        Way::Peer(Lookup::Once) => (plain(dns::resolve_all(servers, name).await?), None),
+        Way::Peer(Lookup::Follow(resolver)) => {
+            let answer = dns::ask(resolver, name).await?;
+            (plain(answer.ips), Some(answer.ttl))
+        }
+        Way::Peer(Lookup::Service(resolver, service)) => {
+            let (servers, ttl) = dns::ask_service(resolver, service).await?;
+            (servers.into_iter().map(|(service, ip)| (Some(service), ip)).collect(), Some(ttl))
+        }
+    };
+    // The order of a single lookup is the order that nginx would have.
+    if ttl.is_some() {
+        found.sort();
+    }
+    Ok((found, ttl))
 }

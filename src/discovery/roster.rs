@@ -20,6 +20,10 @@ pub struct Member {
     pub address: HostPort,
     pub weight: Weight,
     pub role: Role,
+    /// In an upstream, the rank of the line that it comes from.
+    pub line: Option<usize>,
+    /// The name that an SRV record gave for it.
+    pub target: Option<Arc<str>>,
 }
 
 impl Member {
@@ -73,6 +77,8 @@ pub struct Roster<'a> {
     pub left_out: Vec<(Arc<str>, Reason<'a>)>,
     /// Every source of members has been heard from.
     pub answered: bool,
+    /// Some fixed member's name has had neither an answer nor a failure.
+    pub resolving: bool,
 }
 
 impl<'a> Roster<'a> {
@@ -81,20 +87,21 @@ impl<'a> Roster<'a> {
         nodes: impl Iterator<Item = &'n Arc<Node>>,
         resolve: impl Fn(&Arc<str>) -> Resolution,
     ) -> Self {
-        let hosts = |host: &Host| match host {
-            Host::Name(name) => match resolve(name) {
-                Resolution::Found(ips) => Ok(ips.into_iter().map(Host::Ip).collect()),
-                Resolution::Pending => Err(Reason::Resolving),
-                Resolution::Failed(error) => Err(Reason::Unresolved(error)),
-            },
-            _ => Ok(vec![host.clone()]),
-        };
+        let hosts = |host: &Host| hosts(host, &resolve);
         let mut roster = Self::default();
         for (node, wanted) in nodes.zip(pool.nodes.iter().cycle()) {
             let found = role(node, wanted).and_then(|role| {
                 let host = hosts(address(node, wanted.address_type, pool.family)?)?.swap_remove(0);
                 let (name, address) = (node.name.clone(), HostPort { host, port: None });
-                Ok(Member { name, node: Some(node.clone()), address, weight: node.weight, role })
+                Ok(Member {
+                    name,
+                    node: Some(node.clone()),
+                    address,
+                    weight: node.weight,
+                    role,
+                    line: None,
+                    target: None,
+                })
             });
             match found {
                 Ok(member) => roster.members.push(member),
@@ -112,9 +119,14 @@ impl<'a> Roster<'a> {
                         address,
                         weight: fixed.weight,
                         role: fixed.role,
+                        line: None,
+                        target: None,
                     }
                 })),
-                Err(reason) => roster.left_out.push((name, reason)),
+                Err(reason) => {
+                    roster.resolving |= matches!(reason, Reason::Resolving);
+                    roster.left_out.push((name, reason));
+                }
             }
         }
         roster
@@ -137,7 +149,20 @@ impl<'a> Roster<'a> {
     }
 }
 
-fn role<'a>(node: &Node, wanted: &'a Nodes) -> Result<Role, Reason<'a>> {
+/// At least one.
+pub(super) fn hosts(
+    host: &Host,
+    resolve: impl Fn(&Arc<str>) -> Resolution,
+) -> Result<Vec<Host>, Reason<'static>> {
+    let Host::Name(name) = host else { return Ok(vec![host.clone()]) };
+    match resolve(name) {
+        Resolution::Found(found) => Ok(found.into_iter().map(|(_, ip)| Host::Ip(ip)).collect()),
+        Resolution::Pending => Err(Reason::Resolving),
+        Resolution::Failed(error) => Err(Reason::Unresolved(error)),
+    }
+}
+
+pub(super) fn role<'a>(node: &Node, wanted: &'a Nodes) -> Result<Role, Reason<'a>> {
     let unmet = |selectors: &'a [NodeSelector]| -> Option<Vec<_>> {
         selectors
             .iter()
@@ -150,7 +175,7 @@ fn role<'a>(node: &Node, wanted: &'a Nodes) -> Result<Role, Reason<'a>> {
 }
 
 /// One address, so that a dual-stack node counts once. Its first is its primary family's.
-fn address(
+pub(super) fn address(
     node: &Node,
     kind: AddressType,
     family: Option<AddressFamily>,

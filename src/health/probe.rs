@@ -10,14 +10,14 @@ use hyper::header::{CONNECTION, HOST, USER_AGENT};
 use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
 
 use crate::cluster::Link;
-use crate::plan::{Address, Host, HostPort, Probe, ProbeKind};
-use crate::proxy::ConnectError;
+use crate::plan::{Address, Host, HostPort, Probe, ProbeKind, Protocol, ProxyVersion};
+use crate::proxy::{ConnectError, header};
 use crate::tls;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -55,10 +55,7 @@ impl Prober {
         if let Some(status) = self.ask_signed_in().await {
             return judge(status);
         }
-        let stream = match &self.probe.address {
-            Address::Inet(address) => Either::Left(TcpStream::connect(address).await?),
-            Address::Unix(path) => Either::Right(UnixStream::connect(path).await?),
-        };
+        let stream = self.connect().await?;
         let status = match self.probe.kind {
             ProbeKind::Tcp => return Ok(()),
             ProbeKind::Http => Box::pin(self.get(stream)).await?,
@@ -72,6 +69,8 @@ impl Prober {
             return judge(status);
         }
         if let (Some(link), Some(address)) = (link, self.probe.address.inet())
+            // The client that signs in cannot send a header.
+            && self.probe.header.is_none()
             && self.next_sign_in <= Instant::now()
         {
             self.next_sign_in = Instant::now() + SIGN_IN_PAUSE;
@@ -79,6 +78,22 @@ impl Prober {
         }
         // It is up far enough to turn strangers away, which may be all that we can learn.
         self.ask_signed_in().await.map_or(Ok(()), judge)
+    }
+
+    async fn connect(&self) -> io::Result<Either<TcpStream, UnixStream>> {
+        let (ends, mut stream) = match &self.probe.address {
+            Address::Inet(address) => {
+                let stream = TcpStream::connect(address).await?;
+                (Some((stream.local_addr()?, *address)), Either::Left(stream))
+            }
+            Address::Unix(path) => (None, Either::Right(UnixStream::connect(path).await?)),
+        };
+        if let Some(version) = self.probe.header {
+            // Version 2 has LOCAL for checks; version 1's UNKNOWN is refused by some servers.
+            let ends = ends.filter(|_| version == ProxyVersion::V1);
+            stream.write_all(&header::write(version, Protocol::Tcp, ends)).await?;
+        }
+        Ok(stream)
     }
 
     async fn ask_signed_in(&mut self) -> Option<StatusCode> {

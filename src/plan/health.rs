@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Address, Protocol};
+use super::{Address, Protocol, ProxyVersion};
 
 const API_SERVER_PORT: u16 = 6443;
 const API_SERVER_PATH: &str = "/readyz";
@@ -48,10 +48,17 @@ pub struct Probe {
     pub address: Address,
     pub path: Option<Arc<str>>,
     pub host: Option<Arc<str>>,
+    /// The PROXY header that it opens with.
+    pub header: Option<ProxyVersion>,
 }
 
 impl Checking {
-    pub fn probe(&self, protocol: Protocol, backend: &Address) -> Option<Probe> {
+    pub fn probe(
+        &self,
+        protocol: Protocol,
+        backend: &Address,
+        header: Option<ProxyVersion>,
+    ) -> Option<Probe> {
         if protocol == Protocol::Udp && self.kind.is_none() && self.port.is_none() {
             return None;
         }
@@ -61,7 +68,9 @@ impl Checking {
             Some(_) => ProbeKind::Http,
             None => ProbeKind::Tcp,
         });
-        Some(Probe { kind, address, path: self.path.clone(), host: self.host.clone() })
+        // A health page on a port of its own, such as an ingress controller's, expects no header.
+        let header = header.filter(|_| kind == ProbeKind::Tcp || address == *backend);
+        Some(Probe { kind, address, path: self.path.clone(), host: self.host.clone(), header })
     }
 }
 

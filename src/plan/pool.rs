@@ -56,11 +56,16 @@ impl Pool {
             place: Place::default(),
         }
     }
+
+    /// The name of its way to choose.
+    pub fn balancing(&self) -> String {
+        self.method.map_or_else(|| self.balance.to_string(), |method| method.to_string())
+    }
 }
 
 impl fmt::Display for Pool {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.name, self.balance)?;
+        write!(f, "{}: {}", self.name, self.balancing())?;
         if let Some(nodes) = &self.nodes {
             for (role, selectors) in [("nodes", &nodes.members), ("backups", &nodes.backups)] {
                 let selectors: Vec<_> = selectors.iter().map(|it| format!("{{{it}}}")).collect();

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::{AddressFamily, Weight};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "camelCase")]
 pub enum Method {
     RoundRobin,
     LeastConn,

@@ -7,10 +7,20 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 use tokio::sync::Notify;
 
 use super::gate::Gate;
+use super::upstream::{Moment, Seat};
 use crate::plan::Address;
 
+/// Names a backend, or a peer of an upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BackendId(u64);
+
+/// One that nothing has had before.
+impl Default for BackendId {
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
 
 /// What the workers are to do with the connections and sessions that a backend already has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
@@ -41,10 +51,8 @@ pub struct Backend {
 impl Backend {
     /// `alarm` rings when a worker moves its gate.
     pub fn new(address: Address, alarm: Arc<Notify>) -> Arc<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let id = BackendId(NEXT_ID.fetch_add(1, Relaxed));
         Arc::new(Self {
-            id,
+            id: BackendId::default(),
             address,
             gate: Gate::new(alarm),
             hold: 0.into(),
@@ -73,27 +81,44 @@ impl Backend {
 
 /// Counts as one of a backend's connections or sessions for as long as it lives.
 #[derive(Debug)]
-pub struct Claim(Arc<Backend>);
+pub struct Claim {
+    backend: Arc<Backend>,
+    /// In an upstream, the peer that it also counts against.
+    seat: Option<Arc<Seat>>,
+}
 
 impl Claim {
     pub fn new(backend: &Arc<Backend>) -> Self {
         backend.active.fetch_add(1, Relaxed);
         backend.total.fetch_add(1, Relaxed);
-        Self(backend.clone())
+        Self { backend: backend.clone(), seat: None }
+    }
+
+    /// For a connection that the seat's record has counted already.
+    pub(super) fn seated(seat: &Arc<Seat>) -> Self {
+        let mut claim = Self::new(&seat.entry.backend);
+        claim.seat = Some(seat.clone());
+        claim
     }
 
     /// What to list as tried, should this fail.
     pub fn choice(&self) -> BackendId {
-        self.id
+        self.seat.as_ref().map_or(self.id, |seat| seat.id())
     }
 
     pub fn note_failure(&self, error: &std::io::Error) {
         self.gate.note_failure(error);
+        if let Some(seat) = &self.seat {
+            seat.note_failure(Moment::now());
+        }
     }
 
     /// The backend accepted a connection, or answered a datagram.
     pub fn note_success(&self) {
         self.gate.note_success();
+        if let Some(seat) = &self.seat {
+            seat.note_success();
+        }
     }
 
     /// A claim, unless the backend has `most` already.
@@ -103,7 +128,7 @@ impl Claim {
             .fetch_update(Relaxed, Relaxed, |active| (active < most).then(|| active + 1))
             .ok()?;
         backend.total.fetch_add(1, Relaxed);
-        Some(Self(backend.clone()))
+        Some(Self { backend: backend.clone(), seat: None })
     }
 }
 
@@ -111,12 +136,15 @@ impl Deref for Claim {
     type Target = Backend;
 
     fn deref(&self) -> &Backend {
-        &self.0
+        &self.backend
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.0.active.fetch_sub(1, Relaxed);
+        self.backend.active.fetch_sub(1, Relaxed);
+        if let Some(seat) = &self.seat {
+            seat.release();
+        }
     }
 }

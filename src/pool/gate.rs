@@ -78,6 +78,11 @@ impl Gate {
         self.shift(Position::Shut, Position::Ajar);
     }
 
+    /// Tells the control plane of news that is not the gate's own.
+    pub(super) fn ring(&self) {
+        self.alarm.notify_one();
+    }
+
     pub(super) fn is_passable(&self) -> bool {
         matches!(self.position(), Position::Open | Position::Ajar)
     }

@@ -6,6 +6,7 @@ mod order;
 mod table;
 #[cfg(test)]
 mod tests;
+mod upstream;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use arc_swap::ArcSwap;
 pub use backend::{Backend, BackendId, Claim, Hold};
 pub use gate::Position;
 pub use table::{Entry, Layout, Miss, Table};
+pub use upstream::{Moment, Record, Seat, Standing, Upstream};
 
 use crate::plan::Address;
 
@@ -33,7 +35,7 @@ pub struct Request<'a> {
     pub key: &'a [u8],
     /// The port that the route asks for.
     pub port: Option<u16>,
-    /// Backends that have already failed this client.
+    /// The [`Claim::choice`] of each try that has failed this client, in order.
     pub tried: &'a [BackendId],
 }
 
@@ -47,16 +49,31 @@ impl Balancer {
     }
 
     pub fn pick(&self, request: &Request) -> Result<(Claim, Address), Miss> {
-        self.table.load().pick(request, || self.turn.fetch_add(1, Relaxed))
+        let table = self.table.load();
+        match table.upstream() {
+            Some(upstream) => upstream.pick(request, Moment::now()),
+            None => table.pick(request, || self.turn.fetch_add(1, Relaxed)),
+        }
+    }
+
+    /// For an upstream, nginx's budget of tries for one client: its peers that are not down.
+    pub fn tries(&self) -> Option<usize> {
+        self.table.load().upstream().map(Upstream::tries)
     }
 
     /// Counts a connection that an earlier process made to `backend`.
     pub fn reclaim(&self, backend: &Arc<Backend>) -> Claim {
-        Claim::new(backend)
+        let seated = self.table.load().upstream().and_then(|upstream| upstream.reclaim(backend));
+        seated.unwrap_or_else(|| Claim::new(backend))
     }
 
-    /// The backend whose turn it is, for balancing datagrams one by one. Writes nothing shared.
+    /// The backend whose turn it is, for balancing datagrams one by one. Unless the pool is an
+    /// upstream, this writes nothing shared.
     pub fn in_turn<T>(&self, turn: usize, use_it: impl FnOnce(&Entry) -> T) -> Option<T> {
-        self.table.load().in_turn(turn).map(use_it)
+        let table = self.table.load();
+        match table.upstream() {
+            Some(upstream) => upstream.in_turn(Moment::now()).map(|seat| use_it(&seat.entry)),
+            None => table.in_turn(turn).map(use_it),
+        }
     }
 }

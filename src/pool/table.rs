@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Backend, Claim, Request, order};
+use super::{Backend, Claim, Request, Upstream, order};
 use crate::plan::{Address, Balance};
 
 /// Up to this many backends, `leastConn` looks at all of them.
@@ -33,11 +33,14 @@ impl PartialEq for Entry {
 impl Entry {
     /// Counts a connection or session, and says where it goes for a route that asks for `port`.
     pub fn claim(&self, port: Option<u16>) -> Option<(Claim, Address)> {
-        let address = match port {
+        Some((Claim::within(&self.backend, self.max_active)?, self.address(port)))
+    }
+
+    pub(super) fn address(&self, port: Option<u16>) -> Address {
+        match port {
             Some(port) if !self.own_port => self.backend.address.with_port(port),
             _ => self.backend.address.clone(),
-        };
-        Some((Claim::within(&self.backend, self.max_active)?, address))
+        }
     }
 
     fn is_lighter_than(&self, other: &Self) -> bool {
@@ -86,6 +89,14 @@ pub enum Miss {
 pub struct Table {
     balance: Balance,
     tiers: Vec<Tier>,
+    /// In the place of both.
+    upstream: Option<Box<Upstream>>,
+}
+
+impl From<Upstream> for Table {
+    fn from(upstream: Upstream) -> Self {
+        Self { upstream: Some(upstream.into()), ..Self::default() }
+    }
 }
 
 /// Never empty.
@@ -109,11 +120,16 @@ impl Table {
             }
             Tier { sound, entries: entries.clone(), order }
         });
-        Self { balance: layout.balance, tiers: tiers.collect() }
+        Self { balance: layout.balance, tiers: tiers.collect(), upstream: None }
+    }
+
+    pub fn upstream(&self) -> Option<&Upstream> {
+        self.upstream.as_deref()
     }
 
     pub fn has(&self, layout: &Layout) -> bool {
-        self.balance == layout.balance
+        self.upstream.is_none()
+            && self.balance == layout.balance
             && self.tiers.iter().map(|tier| (tier.sound, &tier.entries)).eq(layout.tiers())
     }
 

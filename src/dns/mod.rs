@@ -1,29 +1,72 @@
 //! The resolver. It gives TTLs, and works in a static binary, which libc's does not.
 
+mod direct;
+
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use hickory_resolver::TokioResolver;
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig, ResolverOpts};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::proto::op::Query;
+use hickory_resolver::proto::rr::{Name, RecordType};
+use hickory_resolver::{Hosts, TokioResolver};
+
+pub use direct::{Service, ask, ask_service};
 
 use crate::plan::AddressFamily;
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Answer {
-    /// Sorted, and never empty.
     pub ips: Vec<IpAddr>,
     pub ttl: Duration,
 }
 
 /// Asks `servers` or, with none, those of `/etc/resolv.conf`. Prefers IPv4 unless told a family.
+/// The addresses are sorted, and there is at least one.
 ///
 /// It starts afresh each time, so it follows changes to that file and to `/etc/hosts`.
 pub async fn resolve(
     servers: &[SocketAddr],
     name: &str,
     family: Option<AddressFamily>,
+) -> Result<Answer, String> {
+    let strategy = match family {
+        Some(AddressFamily::IPv4) => LookupIpStrategy::Ipv4Only,
+        Some(AddressFamily::IPv6) => LookupIpStrategy::Ipv6Only,
+        None => LookupIpStrategy::Ipv4thenIpv6,
+    };
+    let mut answer = look_up(servers, name, strategy).await?;
+    answer.ips.sort();
+    answer.ips.dedup();
+    Ok(answer)
+}
+
+/// The same for both families, in the order given with IPv4 first.
+pub async fn resolve_all(servers: &[SocketAddr], name: &str) -> Result<Vec<IpAddr>, String> {
+    // As in libc, a name that /etc/hosts has in one family is not asked for in the other.
+    let mut ips = in_hosts_file(name).unwrap_or_default();
+    if ips.is_empty() {
+        ips = look_up(servers, name, LookupIpStrategy::Ipv4AndIpv6).await?.ips;
+    }
+    ips.sort_by_key(IpAddr::is_ipv6);
+    Ok(ips)
+}
+
+fn in_hosts_file(name: &str) -> Option<Vec<IpAddr>> {
+    let (hosts, name) = (Hosts::from_system().ok()?, Name::from_ascii(name).ok()?);
+    let mut ips = Vec::new();
+    for kind in [RecordType::A, RecordType::AAAA] {
+        let found = hosts.lookup_static_host(&Query::query(name.clone(), kind));
+        ips.extend(found.iter().flat_map(|it| it.answers()).filter_map(|it| it.data.ip_addr()));
+    }
+    Some(ips)
+}
+
+async fn look_up(
+    servers: &[SocketAddr],
+    name: &str,
+    strategy: LookupIpStrategy,
 ) -> Result<Answer, String> {
     let (config, mut options) = match servers {
         // A host with no resolv.conf may still have the name in /etc/hosts.
@@ -32,19 +75,13 @@ pub async fn resolve(
     };
     options.timeout = QUERY_TIMEOUT;
     options.cache_size = 0;
-    options.ip_strategy = match family {
-        Some(AddressFamily::IPv4) => LookupIpStrategy::Ipv4Only,
-        Some(AddressFamily::IPv6) => LookupIpStrategy::Ipv6Only,
-        None => LookupIpStrategy::Ipv4thenIpv6,
-    };
+    options.ip_strategy = strategy;
     let resolver = TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
     let resolver = resolver.with_options(options).build().map_err(|error| error.to_string())?;
     let lookup = resolver.lookup_ip(name).await.map_err(|error| {
         if error.is_no_records_found() { "no such name".into() } else { error.to_string() }
     })?;
-    let mut ips: Vec<_> = lookup.iter().map(|ip| ip.to_canonical()).collect();
-    ips.sort();
-    ips.dedup();
+    let ips: Vec<_> = lookup.iter().map(|ip| ip.to_canonical()).collect();
     if ips.is_empty() {
         return Err("no such name".into());
     }
@@ -61,9 +98,4 @@ fn settings(servers: &[SocketAddr]) -> (ResolverConfig, ResolverOpts) {
         ResolverConfig::from_name_servers(servers.iter().map(server).collect()),
         ResolverOpts::default(),
     )
-}
-
-/// Asks a resolver of the config's own. With no such name, the answer has no addresses.
-pub async fn ask(resolver: &crate::plan::Resolver, name: &str) -> Result<Answer, String> {
-    resolve(&resolver.servers, name, resolver.family).await
 }

@@ -1,0 +1,183 @@
+//! Asks the name servers of a config as nginx does: with no hosts file, search list or cache, and
+//! keeping each answer's order and its repeats.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use hickory_resolver::proto::op::{Message, MessageType, Query, ResponseCode};
+use hickory_resolver::proto::rr::{Name, RData, Record, RecordType};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UdpSocket};
+use tokio::time::timeout;
+
+use super::{Answer, QUERY_TIMEOUT};
+use crate::plan::{AddressFamily, Resolver};
+
+const MAX_DATAGRAM: usize = 4096;
+const MAX_ALIASES: usize = 16;
+/// Of one service; more are ignored.
+const MAX_SERVERS: usize = 4096;
+const TARGETS_AT_ONCE: usize = 8;
+/// How long it stays true that a name does not exist.
+const NEGATIVE_TTL: Duration = Duration::from_secs(10);
+
+/// What an SRV record says of each of its target's addresses.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Service {
+    pub priority: u16,
+    pub target: Arc<str>,
+    pub port: u16,
+    pub weight: u16,
+}
+
+/// With no such name, the answer has no addresses. IPv4 comes first.
+pub async fn ask(resolver: &Resolver, name: &str) -> Result<Answer, String> {
+    let of = async |family, kind| match resolver.family {
+        Some(only) if only != family => Ok((Vec::new(), u32::MAX)),
+        _ => records(resolver, name, kind).await,
+    };
+    let (v4, v6) = tokio::join!(
+        of(AddressFamily::IPv4, RecordType::A),
+        of(AddressFamily::IPv6, RecordType::AAAA)
+    );
+    let (v4, v6) = (v4?, v6?);
+    let ips = v4.0.iter().chain(&v6.0).filter_map(RData::ip_addr);
+    let ips: Vec<_> = ips.map(|ip| ip.to_canonical()).collect();
+    let ttl = lifetime(resolver, (!ips.is_empty()).then_some(v4.1.min(v6.1)));
+    Ok(Answer { ips, ttl })
+}
+
+/// The servers behind the SRV records of `name`, and how long they hold. A target that does not
+/// resolve is left out, unless none does.
+pub async fn ask_service(
+    resolver: &Resolver,
+    name: &str,
+) -> Result<(Vec<(Service, IpAddr)>, Duration), String> {
+    let (records, ttl) = records(resolver, name, RecordType::SRV).await?;
+    let service = |data: &RData| match data {
+        // The root as a target says that there is no such service.
+        RData::SRV(it) if !it.target.is_root() && it.port != 0 => Some(Service {
+            priority: it.priority,
+            target: it.target.to_ascii().trim_end_matches('.').to_ascii_lowercase().into(),
+            port: it.port,
+            weight: it.weight,
+        }),
+        _ => None,
+    };
+    let services: Vec<_> = records.iter().filter_map(service).collect();
+    let targets: BTreeSet<_> = services.iter().map(|it| &*it.target).collect();
+    let answers = stream::iter(targets).map(async |target| (target, ask(resolver, target).await));
+    let answers: HashMap<_, _> = answers.buffer_unordered(TARGETS_AT_ONCE).collect().await;
+    if answers.values().all(Result::is_err)
+        && let Some((target, Err(error))) = answers.iter().next()
+    {
+        return Err(format!("{target}: {error}"));
+    }
+    let ttls = answers.values().map(|it| it.as_ref().map_or(NEGATIVE_TTL, |answer| answer.ttl));
+    let ttl = ttls.fold(lifetime(resolver, (!services.is_empty()).then_some(ttl)), Duration::min);
+    let servers = services.iter().flat_map(|service| {
+        let ips = answers[&*service.target].iter().flat_map(|answer| &answer.ips);
+        ips.map(|ip| (service.clone(), *ip))
+    });
+    Ok((servers.take(MAX_SERVERS).collect(), ttl))
+}
+
+fn lifetime(resolver: &Resolver, ttl: Option<u32>) -> Duration {
+    resolver.valid.unwrap_or(ttl.map_or(NEGATIVE_TTL, |ttl| Duration::from_secs(ttl.into())))
+}
+
+/// The records of one kind, through any aliases, and the least TTL on the way.
+async fn records(
+    resolver: &Resolver,
+    name: &str,
+    kind: RecordType,
+) -> Result<(Vec<RData>, u32), String> {
+    let mut name = Name::from_ascii(name).map_err(|_| "it is not a DNS name")?;
+    name.set_fqdn(true);
+    let follow = async {
+        let mut ttl = u32::MAX;
+        for _ in 0..MAX_ALIASES {
+            let reply = exchange(&resolver.servers, Query::query(name, kind)).await?;
+            match reply.metadata.response_code {
+                ResponseCode::NoError => {}
+                ResponseCode::NXDomain => return Ok((Vec::new(), ttl)),
+                code => return Err(format!("the name server answers `{code}`")),
+            }
+            ttl = reply.answers.iter().map(|record| record.ttl).fold(ttl, u32::min);
+            let alias = reply.answers.iter().rev().find_map(|record| match &record.data {
+                RData::CNAME(alias) => Some(alias.0.clone()),
+                _ => None,
+            });
+            let data = reply.answers.into_iter().map(|record: Record| record.data);
+            let found: Vec<_> = data.filter(|data| data.record_type() == kind).collect();
+            match alias {
+                Some(alias) if found.is_empty() => name = alias,
+                _ => return Ok((found, ttl)),
+            }
+        }
+        Err(format!("it leads through more than {MAX_ALIASES} aliases"))
+    };
+    let late = |_| format!("no answer in {}", humantime::format_duration(resolver.timeout));
+    timeout(resolver.timeout, follow).await.map_err(late)?
+}
+
+/// Asks each server in turn, and again for as long as some are only silent.
+async fn exchange(servers: &[SocketAddr], query: Query) -> Result<Message, String> {
+    let mut question = Message::query();
+    question.metadata.recursion_desired = true;
+    question.add_query(query);
+    let mut patience = QUERY_TIMEOUT;
+    loop {
+        let (mut trouble, mut silence) = ("there is no name server".to_owned(), false);
+        for server in servers {
+            match timeout(patience, put(*server, &question)).await {
+                Ok(Ok(reply)) => return Ok(reply),
+                Ok(Err(error)) => trouble = format!("name server {server}: {error}"),
+                Err(_) => silence = true,
+            }
+        }
+        if !silence {
+            return Err(trouble);
+        }
+        // A late answer finds its socket closed, so a slow server needs longer each time.
+        patience = patience.saturating_mul(2);
+    }
+}
+
+/// Over UDP, and then over TCP if the reply did not fit.
+async fn put(server: SocketAddr, question: &Message) -> io::Result<Message> {
+    let bytes = question.to_vec().map_err(io::Error::other)?;
+    let reply_in = |bytes: &[u8]| {
+        Message::from_vec(bytes).ok().filter(|reply| {
+            (reply.metadata.id, reply.metadata.message_type, &reply.queries)
+                == (question.metadata.id, MessageType::Response, &question.queries)
+        })
+    };
+    let any: IpAddr = match server {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let socket = UdpSocket::bind(SocketAddr::new(any, 0)).await?;
+    socket.connect(server).await?;
+    socket.send(&bytes).await?;
+    let mut buffer = vec![0; MAX_DATAGRAM];
+    loop {
+        let length = socket.recv(&mut buffer).await?;
+        // A truncated reply may be cut anywhere, so only its header is read.
+        if length > 2 && buffer[..2] == bytes[..2] && buffer[2] & 0b10 != 0 {
+            break;
+        }
+        if let Some(reply) = reply_in(&buffer[..length]) {
+            return Ok(reply);
+        }
+    }
+    let mut stream = TcpStream::connect(server).await?;
+    stream.write_all(&[&(bytes.len() as u16).to_be_bytes()[..], &bytes].concat()).await?;
+    buffer.resize(stream.read_u16().await?.into(), 0);
+    stream.read_exact(&mut buffer).await?;
+    reply_in(&buffer).ok_or_else(|| io::Error::other("its reply is malformed"))
+}
