@@ -30,20 +30,13 @@ impl Drain {
         let (wanted, address) = (&self.backend, placed.backend.address.inet());
         let port_matches =
             wanted.port.is_none() || wanted.port == address.map(|address| address.port());
-        let is_named = |name: &str| {
-            placed
-                .member
-                .name
-                .strip_prefix(name)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
-        };
+        let is_named =
+            || placed.member.name.parse::<HostPort>().is_ok_and(|it| it.host == wanted.host);
         self.pool.as_deref().is_none_or(|ours| ours == pool)
             && port_matches
             && match &wanted.host {
-                Host::Ip(ip) => {
-                    address.is_some_and(|address| address.ip() == *ip) || is_named(&ip.to_string())
-                }
-                Host::Name(name) => is_named(name),
+                Host::Ip(ip) => address.is_some_and(|address| address.ip() == *ip),
+                Host::Name(_) => is_named(),
                 Host::Unix(_) => placed.member.address == *wanted,
             }
     }
@@ -121,7 +114,9 @@ impl Drains {
             drain.backend == wanted && (pool.is_none() || drain.pool == pool)
         });
         if lifted.count() > 0 {
-            return Ok(format!("{backend} is no longer drained"));
+            let others = Some(self.describe()).filter(|others| !others.is_empty());
+            let others = others.map(|others| format!("; still drained: {}", others.join(", ")));
+            return Ok(format!("the drain of {backend} is lifted{}", others.unwrap_or_default()));
         }
         let hint = match self.describe() {
             none if none.is_empty() => "nothing is drained".into(),

@@ -138,6 +138,8 @@ struct Draining {
     address: Address,
     name: Arc<str>,
     for_ms: u64,
+    /// For a pool that the config no longer has.
+    timeout_ms: Option<u64>,
 }
 
 impl Briefing {
@@ -158,6 +160,7 @@ impl Briefing {
                         address: address.clone(),
                         name: placed.member.name.clone(),
                         for_ms: placed.departed?.elapsed().as_millis() as u64,
+                        timeout_ms: pool.plan.drain_timeout.map(|it| it.as_millis() as u64),
                     })
                 },
             ));
@@ -172,7 +175,11 @@ impl Briefing {
 
     /// Keeps an upgrade from restarting `drainTimeout`.
     pub fn restore_draining(&self, pools: &mut Pools) {
-        for Draining { pool, protocol, address, name, for_ms } in &self.draining {
+        for Draining { pool, protocol, address, name, for_ms, timeout_ms } in &self.draining {
+            let plan = &mut pools.named(pool).plan;
+            if plan.destinations.is_empty() {
+                plan.drain_timeout = timeout_ms.map(Duration::from_millis);
+            }
             let placed = pools.inherited(pool, *protocol, address);
             if let Some(departed) = &mut placed.departed {
                 *departed =

@@ -165,7 +165,8 @@ impl Pool {
             |placed: &mut Placed| placed.assess(plan, drains.since(&plan.name, placed, now), now);
         let mut due = self.backends.values_mut().filter_map(assess).min();
 
-        let mut served = HashSet::new();
+        // The backends of the destinations that have nobody sound to move a client to.
+        let mut stranded = HashSet::new();
         for (destination, lane) in &mut self.lanes {
             let find =
                 |address: &Address| self.backends.get(&(destination.protocol, address.clone()));
@@ -182,16 +183,17 @@ impl Pool {
             lane.warm.take_if(|until| *until <= now);
             due = due.into_iter().chain(lane.warm).min();
             let layout = lane.layout(plan, find, now);
-            if layout.sound.iter().any(|tier| !tier.is_empty()) {
-                served.insert(destination.protocol);
+            if layout.sound.iter().all(Vec::is_empty) {
+                stranded.extend(layout.last_resort.iter().flatten().map(|entry| entry.backend.id));
             }
             if !lane.balancer.table().has(&layout) {
                 lane.balancer.publish(Table::new(&layout));
                 self.swaps += 1;
             }
         }
-        for ((protocol, _), placed) in &self.backends {
-            placed.backend.set_hold(placed.hold(plan, served.contains(protocol), now));
+        for placed in self.backends.values() {
+            let has_alternative = plan.method.is_none() && !stranded.contains(&placed.backend.id);
+            placed.backend.set_hold(placed.hold(plan, has_alternative, now));
         }
         due
     }

@@ -3,34 +3,36 @@
 use std::time::{Duration, Instant};
 
 use crate::plan::Protocol;
-use crate::proxy::Proxy;
+use crate::proxy::{Proxy, Stats};
 
-/// Sessions linger long after their last datagram, so they count only while there are some.
-const UDP_QUIET: Duration = Duration::from_secs(1);
+/// Short connections leave gaps with none open, and sessions linger long after their last
+/// datagram, so what counts is that nothing new has come for this long.
+const QUIET: Duration = Duration::from_secs(1);
 
 pub struct Shutdown {
     deadline: Instant,
-    datagrams: u64,
-    last_datagram: Instant,
+    arrivals: u64,
+    last_arrival: Instant,
 }
 
 impl Shutdown {
     pub fn begin(timeout: Duration, now: Instant) -> Self {
-        Self { deadline: now + timeout, datagrams: 0, last_datagram: now }
+        Self { deadline: now + timeout, arrivals: 0, last_arrival: now }
     }
 
     pub fn is_over(&mut self, proxy: &Proxy, now: Instant) -> bool {
-        let datagrams = proxy
-            .stats()
-            .map(|it| it.sum(|tally| &tally.datagrams[0]) + it.sum(|tally| &tally.datagrams[1]))
-            .sum();
-        if std::mem::replace(&mut self.datagrams, datagrams) != datagrams {
-            self.last_datagram = now;
+        let arrivals = |it: &Stats| {
+            it.sum(|tally| &tally.opened)
+                + it.sum(|tally| &tally.datagrams[0])
+                + it.sum(|tally| &tally.datagrams[1])
+        };
+        let arrivals = proxy.stats().map(|stats| arrivals(stats)).sum();
+        if std::mem::replace(&mut self.arrivals, arrivals) != arrivals {
+            self.last_arrival = now;
         }
-        let udp_busy = now - self.last_datagram < UDP_QUIET;
-        let busy = proxy
-            .stats()
-            .any(|stats| stats.open() > 0 && (stats.protocol == Protocol::Tcp || udp_busy));
-        !busy || now >= self.deadline
+        let connected =
+            proxy.stats().any(|stats| stats.protocol == Protocol::Tcp && stats.open() > 0);
+        let expects_more = !proxy.listeners().is_empty() && now - self.last_arrival < QUIET;
+        !(connected || expects_more) || now >= self.deadline
     }
 }

@@ -203,7 +203,7 @@ pub struct UdpPort {
     pub dest: Option<Parsed<PortRange>>,
     pub address: Option<Parsed<ListenAddress>>,
     pub idle_timeout: Option<Parsed<Span>>,
-    pub responses: Option<u32>,
+    pub responses: Option<Parsed<Count>>,
     pub per_datagram: Option<bool>,
     pub max_sessions: Option<Parsed<Count>>,
     pub max_sessions_per_client: Option<Parsed<Count>>,

@@ -103,7 +103,7 @@ impl Ports<'_> {
         listener.max_per_client = count(&port.max_sessions_per_client);
         let route = &mut listener.routes[0];
         route.idle_timeout = span(&port.idle_timeout).or(Some(UDP_IDLE_TIMEOUT));
-        route.responses = port.responses;
+        route.responses = count(&port.responses);
         route.per_datagram = port.per_datagram.unwrap_or(false);
         Ok(Listener { place, ..listener })
     }

@@ -149,20 +149,18 @@ impl Client {
             let route = self.route();
             let late = !dial.tried.is_empty()
                 && route.retry_timeout.is_some_and(|timeout| now - dial.started >= timeout);
-            if late || dial.tried.len() >= route.connect_tries as usize {
+            let has_tried_all = !dial.tried.is_empty()
+                && self
+                    .balancer(dial)
+                    .and_then(Balancer::tries)
+                    .is_some_and(|all| dial.tried.len() >= all);
+            if late || has_tried_all || dial.tried.len() >= route.connect_tries as usize {
                 return Err(dial.cause);
             }
             let picked = self.pick(dial, first.take());
             if let Some(dossier) = &mut self.dossier {
                 let started = (now - self.opened).as_millis() as u64;
-                let nobody = || {
-                    dossier
-                        .notes
-                        .pool
-                        .as_deref()
-                        .filter(|_| dial.tried.is_empty())
-                        .map(str::to_owned)
-                };
+                let nobody = || dossier.notes.pool.as_deref().map(str::to_owned);
                 let address =
                     picked.as_ref().ok().map(|(_, address)| address.to_string()).or_else(nobody);
                 dossier.notes.tries.extend(address.map(|address| Try {
@@ -176,6 +174,14 @@ impl Client {
                 Ok(socket) => return Ok((claim, socket)),
                 Err(error) => self.fail_try(dial, &claim, &error, now),
             }
+        }
+    }
+
+    fn balancer<'a>(&'a self, dial: &'a Dial) -> Option<&'a Balancer> {
+        match dial.way.as_deref() {
+            Some(Way::Pool { balancer, .. }) => Some(balancer),
+            Some(Way::Addresses { .. }) => None,
+            None => Some(&self.listener.routes[0].balancer),
         }
     }
 
