@@ -6,12 +6,14 @@ use std::sync::{Arc, LazyLock};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::sign::SingleCertAndKey;
-use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::{
+    CipherSuite, ClientConfig, DigitallySignedStruct, Error, NamedGroup, SignatureScheme,
+};
 
 use super::trust::Servers;
-use super::{PROVIDER, Versions, files, protocols};
+use super::{PROVIDER, Versions, files, narrowed, protocols};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Client {
     /// The CA file. Without one, any certificate will do.
     pub verify: Option<PathBuf>,
@@ -21,6 +23,11 @@ pub struct Client {
     pub send_name: bool,
     pub versions: Versions,
     pub alpn: Vec<String>,
+    pub without_suites: Vec<CipherSuite>,
+    /// The key exchange groups, best first; `None` for all.
+    pub groups: Option<Vec<NamedGroup>>,
+    /// How many certificates may stand between a peer's own and one in the CA file.
+    pub max_intermediates: Option<usize>,
 }
 
 /// For a client that sends no secret and trusts no answer, and so can take any certificate.
@@ -30,10 +37,13 @@ pub static UNVERIFIED: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
 
 pub fn client(settings: &Client) -> Result<ClientConfig, String> {
     let verifier: Arc<dyn ServerCertVerifier> = match &settings.verify {
-        Some(ca) => Arc::new(Servers::read(ca, settings.crl.as_deref())?),
+        Some(ca) => {
+            Arc::new(Servers::read(ca, settings.crl.as_deref(), settings.max_intermediates)?)
+        }
         None => Arc::new(Anyone),
     };
-    let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+    let provider = narrowed(&PROVIDER, &settings.without_suites, settings.groups.as_deref());
+    let builder = ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&settings.versions.list()?)
         .map_err(|error| error.to_string())?
         .dangerous()

@@ -9,7 +9,7 @@ mod trust;
 use std::sync::{Arc, LazyLock};
 
 use rustls::crypto::{CryptoProvider, ring};
-use rustls::{SupportedProtocolVersion, version};
+use rustls::{CipherSuite, NamedGroup, SupportedProtocolVersion, version};
 
 pub use client::{Client, UNVERIFIED, client};
 pub use facts::fact;
@@ -43,6 +43,20 @@ impl Versions {
             (false, false) => Err("Doorman speaks only TLS 1.2 and 1.3; allow one of them".into()),
         }
     }
+}
+
+fn narrowed(
+    provider: &CryptoProvider,
+    without_suites: &[CipherSuite],
+    groups: Option<&[NamedGroup]>,
+) -> Arc<CryptoProvider> {
+    let mut narrowed = provider.clone();
+    narrowed.cipher_suites.retain(|suite| !without_suites.contains(&suite.suite()));
+    if let Some(groups) = groups {
+        let known = |name: &NamedGroup| provider.kx_groups.iter().find(|it| it.name() == *name);
+        narrowed.kx_groups = groups.iter().filter_map(known).copied().collect();
+    }
+    Arc::new(narrowed)
 }
 
 fn protocols(alpn: &[String]) -> Result<Vec<Vec<u8>>, String> {

@@ -9,12 +9,14 @@ use rustls::crypto::{CipherSuiteCommon, CryptoProvider, ring};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ClientHello, NoClientAuth, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use rustls::{ServerConfig, ServerConnection, Tls12CipherSuite, Tls13CipherSuite};
+use rustls::{
+    CipherSuite, NamedGroup, ServerConfig, ServerConnection, Tls12CipherSuite, Tls13CipherSuite,
+};
 
 use super::trust::Clients;
-use super::{PROVIDER, Versions, files, protocols};
+use super::{PROVIDER, Versions, files, narrowed, protocols};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Server {
     /// Certificate chains and their keys.
     pub identities: Vec<(PathBuf, PathBuf)>,
@@ -23,6 +25,11 @@ pub struct Server {
     pub versions: Versions,
     pub alpn: Vec<String>,
     pub prefer_server_order: bool,
+    pub without_suites: Vec<CipherSuite>,
+    /// The key exchange groups, best first; `None` for all.
+    pub groups: Option<Vec<NamedGroup>>,
+    /// How many certificates may stand between a peer's own and one in the CA file.
+    pub max_intermediates: Option<usize>,
 }
 
 /// Whether clients show a certificate, and the CA file that it is verified against.
@@ -69,19 +76,20 @@ pub fn server(settings: &Server) -> Result<ServerConfig, String> {
     }
     let identities = settings.identities.iter();
     let identities = identities.map(|(chain, key)| files::identity(chain, key).map(Arc::new));
-    let identities = Identities(identities.collect::<Result<_, _>>()?);
-    let crl = settings.crl.as_deref();
+    let identities = identities.collect::<Result<_, _>>()?;
+    let (crl, most) = (settings.crl.as_deref(), settings.max_intermediates);
     let (provider, verifier): (_, Arc<dyn ClientCertVerifier>) = match &settings.client_auth {
         ClientAuth::Off => (&*PROVIDER, Arc::new(NoClientAuth)),
-        ClientAuth::Required(ca) => (&*PROVIDER, Arc::new(Clients::read(ca, crl, true)?)),
-        ClientAuth::Optional(ca) => (&*PROVIDER, Arc::new(Clients::read(ca, crl, false)?)),
+        ClientAuth::Required(ca) => (&*PROVIDER, Arc::new(Clients::read(ca, crl, most, true)?)),
+        ClientAuth::Optional(ca) => (&*PROVIDER, Arc::new(Clients::read(ca, crl, most, false)?)),
         ClientAuth::OptionalNoCa => (&*UNVERIFYING, Arc::new(Clients::default())),
     };
+    let provider = narrowed(provider, &settings.without_suites, settings.groups.as_deref());
     let mut config = ServerConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&settings.versions.list()?)
         .map_err(|error| error.to_string())?
         .with_client_cert_verifier(verifier)
-        .with_cert_resolver(Arc::new(identities));
+        .with_cert_resolver(Arc::new(Identities(identities, provider)));
     config.alpn_protocols = protocols(&settings.alpn)?;
     config.ignore_client_order = settings.prefer_server_order;
     // Keys of its own, so that no session resumes on a route, or after a reload, that trusts less.
@@ -90,14 +98,14 @@ pub fn server(settings: &Server) -> Result<ServerConfig, String> {
 }
 
 #[derive(Debug)]
-struct Identities(Vec<Arc<CertifiedKey>>);
+struct Identities(Vec<Arc<CertifiedKey>>, Arc<CryptoProvider>);
 
 impl ResolvesServerCert for Identities {
     /// The first that the client can verify, and has a cipher suite for.
     fn resolve(&self, hello: ClientHello) -> Option<Arc<CertifiedKey>> {
         let usable = |identity: &&Arc<CertifiedKey>| {
             identity.key.choose_scheme(hello.signature_schemes()).is_some()
-                && PROVIDER.cipher_suites.iter().any(|suite| {
+                && self.1.cipher_suites.iter().any(|suite| {
                     suite.usable_for_signature_algorithm(identity.key.algorithm())
                         && hello.cipher_suites().contains(&suite.suite())
                 })

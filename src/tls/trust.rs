@@ -47,17 +47,26 @@ impl Listed {
 #[derive(Debug)]
 pub struct Servers {
     listed: Listed,
+    max_intermediates: Option<usize>,
     chains: Arc<WebPkiServerVerifier>,
 }
 
 impl Servers {
-    pub fn read(ca: &Path, crl: Option<&Path>) -> Result<Self, String> {
+    pub fn read(
+        ca: &Path,
+        crl: Option<&Path>,
+        max_intermediates: Option<usize>,
+    ) -> Result<Self, String> {
         let (listed, roots) = Listed::read(ca)?;
         let chains = WebPkiServerVerifier::builder_with_provider(roots, PROVIDER.clone())
             .with_crls(files::revocations(crl)?)
             .enforce_revocation_expiration()
             .build();
-        Ok(Self { listed, chains: chains.map_err(|error| unusable(crl.unwrap_or(ca), error))? })
+        Ok(Self {
+            listed,
+            max_intermediates,
+            chains: chains.map_err(|error| unusable(crl.unwrap_or(ca), error))?,
+        })
     }
 }
 
@@ -71,6 +80,7 @@ impl ServerCertVerifier for Servers {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let Some(parsed) = self.listed.vouch(peer, now) else {
+            let intermediates = nearest(intermediates, self.max_intermediates);
             return self.chains.verify_server_cert(peer, intermediates, name, ocsp, now);
         };
         if parsed.subject_alternative_name() != Ok(None) {
@@ -108,19 +118,25 @@ impl ServerCertVerifier for Servers {
 #[derive(Debug, Default)]
 pub struct Clients {
     listed: Listed,
+    max_intermediates: Option<usize>,
     chains: Option<Arc<dyn ClientCertVerifier>>,
     required: bool,
 }
 
 impl Clients {
-    pub fn read(ca: &Path, crl: Option<&Path>, required: bool) -> Result<Self, String> {
+    pub fn read(
+        ca: &Path,
+        crl: Option<&Path>,
+        max_intermediates: Option<usize>,
+        required: bool,
+    ) -> Result<Self, String> {
         let (listed, roots) = Listed::read(ca)?;
         let chains = WebPkiClientVerifier::builder_with_provider(roots, PROVIDER.clone())
             .with_crls(files::revocations(crl)?)
             .enforce_revocation_expiration()
             .build()
             .map_err(|error| unusable(crl.unwrap_or(ca), error))?;
-        Ok(Self { listed, chains: Some(chains), required })
+        Ok(Self { listed, max_intermediates, chains: Some(chains), required })
     }
 }
 
@@ -141,7 +157,7 @@ impl ClientCertVerifier for Clients {
     ) -> Result<ClientCertVerified, Error> {
         match &self.chains {
             Some(chains) if self.listed.vouch(peer, now).is_none() => {
-                chains.verify_client_cert(peer, intermediates, now)
+                chains.verify_client_cert(peer, nearest(intermediates, self.max_intermediates), now)
             }
             _ => Ok(ClientCertVerified::assertion()),
         }
@@ -168,6 +184,11 @@ impl ClientCertVerifier for Clients {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         PROVIDER.signature_verification_algorithms.supported_schemes()
     }
+}
+
+/// A chain that needs more than these is too long, while one that only sends more is not.
+fn nearest<T>(intermediates: &[T], most: Option<usize>) -> &[T] {
+    most.and_then(|most| intermediates.get(..most)).unwrap_or(intermediates)
 }
 
 fn unusable(path: &Path, error: impl std::fmt::Display) -> String {
