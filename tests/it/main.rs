@@ -5,6 +5,7 @@
 
 mod harness;
 
+mod access_log;
 mod admin;
 mod balancing;
 mod commands;
@@ -22,11 +23,14 @@ mod listeners;
 mod nodes;
 mod outages;
 mod programs;
+mod proxy_protocol;
 mod reload;
+mod routing;
 mod shutdown;
 mod soak;
 mod state;
 mod tcp;
+mod tls;
 mod transparency;
 mod udp;
 mod upgrade;

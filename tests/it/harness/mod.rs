@@ -24,6 +24,7 @@ mod wait;
 
 pub mod http;
 pub mod tcp;
+pub mod tls;
 pub mod udp;
 
 pub use backend::{TcpBackend, UdpBackend};
