@@ -20,17 +20,10 @@ mod sys;
 mod telemetry;
 mod tls;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let outcome = cli::run();
-    telemetry::log::flush();
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(problem) => {
-            let _ = writeln!(std::io::stderr(), "{problem}");
-            ExitCode::FAILURE
-        }
-    }
+    let code = cli::run();
+    telemetry::output::flush();
+    code
 }

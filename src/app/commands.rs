@@ -9,16 +9,18 @@ use tokio::task::JoinHandle;
 
 use super::memory::Briefing;
 use super::shutdown::Shutdown;
-use super::{App, CONTROL_SOCKET, STATE_LOCK, assign_clusters};
+use super::{App, CONTROL_SOCKET, Dialect, STATE_LOCK, assign_clusters};
 use crate::admin::control::Command;
-use crate::handover::{self, Bequest};
-use crate::plan::Problem;
+use crate::handover::{self, Bequest, Occasion, Successor};
+use crate::plan::{Plan, Problem};
 use crate::proxy::Growth;
+use crate::telemetry::output;
 
 pub type Reply = oneshot::Sender<Result<String, Problem>>;
 
-/// An upgrade under way.
+/// An upgrade under way, or a reload that takes a new process.
 pub struct Upgrade {
+    pub occasion: Occasion,
     pub handover: JoinHandle<handover::Outcome>,
     pub reply: Option<Reply>,
 }
@@ -32,13 +34,24 @@ impl App {
             _ if self.upgrade.is_some() => {
                 Err(Problem::new("an upgrade is under way").hint("try again in a moment"))
             }
-            Command::Reload => self.reload(),
-            Command::Upgrade => match self.begin_upgrade() {
-                Ok(handover) => {
-                    return self.upgrade = Some(Upgrade { handover, reply: reply.take() });
+            // It would open the listeners again.
+            Command::Reload if self.dialect == Dialect::Nginx && self.shutdown.is_some() => {
+                Err(Problem::new("Doorman is shutting down"))
+            }
+            Command::Reload if matches!(self.successor, Successor::At(_)) => self.reload(),
+            Command::Reload | Command::Upgrade => {
+                let occasion = match command {
+                    Command::Reload => Occasion::Reload,
+                    _ => Occasion::Upgrade,
+                };
+                match self.begin_upgrade(occasion) {
+                    Ok(handover) => {
+                        let reply = reply.take();
+                        return self.upgrade = Some(Upgrade { occasion, handover, reply });
+                    }
+                    Err(problem) => Err(failed(occasion, problem)),
                 }
-                Err(problem) => Err(upgrade_failed(problem)),
-            },
+            }
             Command::Drain { backend, pool } => {
                 let outcome = self.drains.add(&backend, pool, &self.pools);
                 self.drains_changed(outcome).await
@@ -66,10 +79,9 @@ impl App {
             self.apply(plan, assignment, Growth::Now)
         });
         let _ = sd_notify::notify(&[NotifyState::Ready]);
-        metrics::counter!("doorman_reloads_total", "result" => if outcome.is_ok() { "ok" } else { "failed" }).increment(1);
-        outcome.inspect_err(|problem| {
-            tracing::error!("reload failed, and nothing has changed: {}", problem.in_one_line())
-        })?;
+        outcome.map_err(|problem| failed(Occasion::Reload, problem))?;
+        count(Occasion::Reload, "ok");
+        output::reopen();
         let report = format!(
             "reloaded; listeners: {}, pools: {}",
             self.plan.listeners.len(),
@@ -93,7 +105,10 @@ impl App {
         })
     }
 
-    fn begin_upgrade(&mut self) -> Result<JoinHandle<handover::Outcome>, Problem> {
+    fn begin_upgrade(
+        &mut self,
+        occasion: Occasion,
+    ) -> Result<JoinHandle<handover::Outcome>, Problem> {
         if std::process::id() == 1 {
             return Err(Problem::new(
                 "Doorman is PID 1, so its container would end with the old process",
@@ -121,29 +136,44 @@ impl App {
             workers: self.proxy.workers.clone(),
         };
         let successor = self.successor.clone();
-        Ok(tokio::task::spawn_blocking(move || handover::give(&successor, &bequest)))
+        Ok(tokio::task::spawn_blocking(move || handover::give(&successor, occasion, &bequest)))
     }
 
     /// The id of the process that has replaced this one, if one has.
     pub(super) fn end_upgrade(&mut self, outcome: handover::Outcome) -> Option<u32> {
+        let Upgrade { occasion, reply, .. } = self.upgrade.take()?;
         let successor = outcome.as_ref().ok().map(|(pid, _)| *pid);
         let outcome =
-            outcome.map_err(|why| upgrade_failed(Problem::new(why))).map(|(pid, pause)| {
-                let report = format!(
-                    "upgraded to process {pid}; traffic paused for {} ms",
-                    pause.as_millis()
-                );
+            outcome.map_err(|why| failed(occasion, Problem::new(why))).map(|(pid, pause)| {
+                let done = if occasion == Occasion::Reload { "reloaded as" } else { "upgraded to" };
+                let report =
+                    format!("{done} process {pid}; traffic paused for {} ms", pause.as_millis());
                 tracing::info!("{report}");
                 report
             });
-        if successor.is_some() {
+        if let Some(pid) = successor {
+            // The successor writes it too, but systemd reads it as soon as this process has gone.
+            let _ = self.traces.as_ref().map(|traces| traces.write_pid(pid));
             self.admin.stop_accepting();
             self.control.iter_mut().for_each(|control| control.stop_accepting());
         }
-        if let Some(reply) = self.upgrade.take().and_then(|upgrade| upgrade.reply) {
+        if let Some(reply) = reply {
             let _ = reply.send(outcome);
         }
         successor
+    }
+
+    pub(super) fn quit(&mut self) {
+        if self.shutdown.is_some() {
+            return;
+        }
+        let plan = Plan { listeners: Vec::new(), ..self.plan.clone() };
+        // With nothing to bind, this cannot fail.
+        if let Ok(sockets) = self.sockets.for_plan(&plan, self.proxy.threads(), Growth::Later) {
+            self.proxy.serve(&plan, &sockets, |target| self.pools.balancer(target));
+            self.sockets = sockets;
+        }
+        self.begin_shutdown();
     }
 
     pub(super) fn begin_shutdown(&mut self) {
@@ -155,8 +185,23 @@ impl App {
     }
 }
 
-fn upgrade_failed(problem: Problem) -> Problem {
-    metrics::counter!("doorman_upgrades_total", "result" => "failed").increment(1);
-    tracing::error!("upgrade failed, and this process carries on: {}", problem.message);
+pub(super) fn count(occasion: Occasion, result: &'static str) {
+    let name = match occasion {
+        Occasion::Reload => "doorman_reloads_total",
+        Occasion::Upgrade => "doorman_upgrades_total",
+    };
+    metrics::counter!(name, "result" => result).increment(1);
+}
+
+fn failed(occasion: Occasion, problem: Problem) -> Problem {
+    count(occasion, "failed");
+    match occasion {
+        Occasion::Reload => {
+            tracing::error!("reload failed, and nothing has changed: {}", problem.in_one_line())
+        }
+        Occasion::Upgrade => {
+            tracing::error!("upgrade failed, and this process carries on: {}", problem.message)
+        }
+    }
     problem
 }

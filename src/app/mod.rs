@@ -5,6 +5,7 @@
 mod commands;
 mod config_watch;
 mod drains;
+mod linger;
 mod loops;
 mod memory;
 mod peers;
@@ -17,6 +18,8 @@ mod start;
 mod state_dir;
 mod status;
 mod survey;
+mod traces;
+mod user;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -25,7 +28,10 @@ use futures::future::OptionFuture;
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, sleep_until, timeout};
 
+pub use signals::{Dialect, Signals, Wish};
 pub use survey::survey;
+pub use traces::Traces;
+pub use user::User;
 
 use self::commands::Upgrade;
 use self::config_watch::ConfigWatch;
@@ -33,15 +39,16 @@ use self::drains::Drains;
 use self::memory::Memory;
 use self::pools::Pools;
 use self::shutdown::Shutdown;
-use self::signals::{Signals, Wish};
 use self::state_dir::StateDir;
 use crate::admin::control::{self, Command};
 use crate::admin::{Admin, Request};
 use crate::cluster::{Assignment, Chooser};
 use crate::discovery::Discovery;
-use crate::handover::Successor;
+use crate::handover::{Master, Successor};
 use crate::plan::{Plan, Problem};
 use crate::proxy::{Growth, Proxy, Sockets};
+use crate::telemetry::log::Outlets;
+use crate::telemetry::output::{self, Sink};
 
 const TICK: Duration = Duration::from_secs(1);
 const QUICK_TICK: Duration = Duration::from_millis(100);
@@ -62,6 +69,23 @@ pub struct Setup {
     pub origin: Box<dyn Origin>,
     pub threads: usize,
     pub state_dir: Option<PathBuf>,
+    pub conduct: Conduct,
+}
+
+/// How the process behaves, where that may be as nginx does.
+#[derive(Default)]
+pub struct Conduct {
+    pub dialect: Dialect,
+    /// Who it becomes once its ports and files are open.
+    pub user: Option<User>,
+    /// Starts its successors, of which every reload then makes one.
+    pub master: Option<Master>,
+    pub traces: Option<Traces>,
+}
+
+pub fn unopened_log(sink: &Sink, error: &std::io::Error) -> Problem {
+    Problem::new(format!("cannot open the log {sink}: {error}"))
+        .hint("check that its folder exists, and may be written to")
 }
 
 /// Runs `work` on the control plane's runtime.
@@ -120,6 +144,8 @@ pub struct App {
     memory: Memory,
     memory_is_stale: bool,
 
+    dialect: Dialect,
+    traces: Option<Traces>,
     successor: Successor,
     upgrade: Option<Upgrade>,
     shutdown: Option<Shutdown>,
@@ -156,23 +182,32 @@ impl App {
                         let _ = self.reload();
                     }
                 }
-                wish = self.signals.next(), if steady => match wish {
+                (wish, _) = self.signals.next(), if steady => match wish {
                     Wish::Reload => self.obey(Command::Reload, None).await,
                     Wish::Upgrade => self.obey(Command::Upgrade, None).await,
-                    Wish::ReopenLogs => {}
+                    Wish::ReopenLogs => output::reopen(),
+                    Wish::Quit => {
+                        self.quit();
+                        // The workers are yet to take in the clients that wait in the backlog.
+                        quick_tick.reset();
+                    }
                     Wish::Finish if self.shutdown.is_none() => self.begin_shutdown(),
                     Wish::Finish | Wish::Stop => break,
                 },
                 Some(outcome) = upgrade => {
                     let outcome = outcome.unwrap_or_else(|error| Err(error.to_string()));
                     if let Some(successor) = self.end_upgrade(outcome) {
+                        self.proxy.workers.release();
                         self.bow_out(successor).await;
+                        self.into_remnant().linger().await;
                         return Ok(());
                     }
                 }
             }
         }
+        self.proxy.workers.stop();
         self.save().await;
+        self.traces.iter_mut().for_each(Traces::remove);
         tracing::info!("stopped");
         Ok(())
     }
@@ -197,11 +232,15 @@ impl App {
         self.signals.forward(successor);
     }
 
-    /// All or nothing: binding is all that can fail, and it comes first.
+    /// All or nothing: opening logs and binding are all that can fail, and they come first.
     fn apply(&mut self, plan: Plan, assignment: Assignment, growth: Growth) -> Result<(), Problem> {
         self.proxy.open_logs(&plan)?;
+        let outlets =
+            Outlets::open(&plan.logs).map_err(|(sink, error)| unopened_log(&sink, &error))?;
         self.sockets = self.sockets.for_plan(&plan, self.proxy.threads(), growth)?;
 
+        outlets.install();
+        self.traces.iter_mut().for_each(|traces| traces.follow(&plan));
         self.discovery.follow(&plan, assignment);
         self.pools.own.set(&plan.listeners);
         self.pools.replan(&plan.pools);

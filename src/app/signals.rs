@@ -8,6 +8,14 @@ use futures::FutureExt;
 use rustix::process::{self, Pid, kill_process};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+/// Whose meanings signals have.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Dialect {
+    #[default]
+    Doorman,
+    Nginx,
+}
+
 #[derive(Clone, Copy)]
 pub enum Wish {
     Reload,
@@ -15,43 +23,50 @@ pub enum Wish {
     Upgrade,
     /// Stop once idle.
     Finish,
+    /// Close the listeners, and stop when the last connection has ended.
+    Quit,
     Stop,
 }
 
-pub struct Signals(Vec<(Signal, SignalKind, Wish)>);
+pub struct Signals(Vec<(Signal, process::Signal, Wish)>);
 
 impl Signals {
-    pub fn listen() -> io::Result<Self> {
-        let meanings = [
-            (SignalKind::hangup(), Wish::Reload),
-            (SignalKind::user_defined1(), Wish::ReopenLogs),
-            (SignalKind::user_defined2(), Wish::Upgrade),
-            (SignalKind::terminate(), Wish::Finish),
-            (SignalKind::interrupt(), Wish::Stop),
+    pub fn listen(dialect: Dialect) -> io::Result<Self> {
+        let mut meanings = vec![
+            (process::Signal::HUP, Wish::Reload),
+            (process::Signal::USR1, Wish::ReopenLogs),
+            (process::Signal::USR2, Wish::Upgrade),
+            (process::Signal::INT, Wish::Stop),
         ];
+        match dialect {
+            Dialect::Doorman => meanings.push((process::Signal::TERM, Wish::Finish)),
+            Dialect::Nginx => meanings
+                .extend([(process::Signal::TERM, Wish::Stop), (process::Signal::QUIT, Wish::Quit)]),
+        }
         meanings
             .into_iter()
-            .map(|(kind, wish)| Ok((signal(kind)?, kind, wish)))
+            .map(|(number, wish)| {
+                Ok((signal(SignalKind::from_raw(number.as_raw()))?, number, wish))
+            })
             .collect::<io::Result<_>>()
             .map(Self)
     }
 
     /// Sends the signals that have not been acted on to the process that has taken over.
     pub fn forward(&mut self, successor: u32) {
-        for (signal, kind, _) in &mut self.0 {
-            let number = process::Signal::from_named_raw(kind.as_raw_value());
-            if let (Some(_), Some(pid), Some(number)) =
-                (signal.recv().now_or_never(), Pid::from_raw(successor as i32), number)
+        for (signal, number, _) in &mut self.0 {
+            if let (Some(_), Some(pid)) =
+                (signal.recv().now_or_never(), Pid::from_raw(successor as i32))
             {
-                let _ = kill_process(pid, number);
+                let _ = kill_process(pid, *number);
             }
         }
     }
 
-    pub async fn next(&mut self) -> Wish {
+    pub async fn next(&mut self) -> (Wish, process::Signal) {
         poll_fn(|context| {
-            let ready = self.0.iter_mut().find_map(|(signal, _, wish)| {
-                signal.poll_recv(context).is_ready().then_some(*wish)
+            let ready = self.0.iter_mut().find_map(|(signal, number, wish)| {
+                signal.poll_recv(context).is_ready().then_some((*wish, *number))
             });
             ready.map_or(Poll::Pending, Poll::Ready)
         })

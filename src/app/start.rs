@@ -2,22 +2,25 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 use super::memory::Briefing;
 use super::pools::Pools;
-use super::signals::Signals;
 use super::state_dir::StateDir;
-use super::{App, CONTROL_SOCKET, STATE_LOCK, Setup, assign_clusters};
+use super::{App, CONTROL_SOCKET, Conduct, STATE_LOCK, Setup, Signals, assign_clusters, commands};
 use crate::admin::{Admin, control};
 use crate::cluster::Chooser;
 use crate::discovery::Discovery;
-use crate::handover::{Inheritance, Predecessor, Successor};
-use crate::plan::{Plan, Problem};
+use crate::handover::{Inheritance, Occasion, Predecessor, Successor, locate_binary};
+use crate::plan::{Listener, Plan, Problem};
 use crate::proxy::{Growth, Proxy};
+
+/// How long clients wait in the backlog for the first answers about backends' names.
+const NAME_PATIENCE: Duration = Duration::from_secs(2);
 
 fn failed(step: &str) -> impl Fn(io::Error) -> Problem {
     move |error| Problem::new(format!("cannot {step}: {error}"))
@@ -25,12 +28,18 @@ fn failed(step: &str) -> impl Fn(io::Error) -> Problem {
 
 impl App {
     /// Returns once every listener is bound and served.
-    pub fn start(setup: Setup) -> Result<Self, Problem> {
+    pub async fn start(setup: Setup) -> Result<Self, Problem> {
         let predecessor = Predecessor::find().map_err(failed("take over"))?;
-        let app = Self::assemble(setup, predecessor.as_ref());
-        if let (Err(problem), Some(predecessor)) = (&app, predecessor) {
-            predecessor
-                .report_failure(format!("the new binary refuses: {}", problem.in_one_line()));
+        let occasion = setup.conduct.master.as_ref().and_then(|master| master.occasion);
+        let occasion = occasion.unwrap_or(Occasion::Upgrade);
+        let app = Self::assemble(setup, predecessor.as_ref()).await;
+        match (&app, predecessor) {
+            (Err(problem), Some(predecessor)) => predecessor.report_failure(match occasion {
+                Occasion::Reload => problem.in_one_line(),
+                Occasion::Upgrade => format!("the new binary refuses: {}", problem.in_one_line()),
+            }),
+            (Ok(_), Some(_)) => commands::count(occasion, "ok"),
+            (_, None) => {}
         }
         let app = app?;
         app.plan.pools.iter().for_each(|pool| tracing::info!("pool {pool}"));
@@ -48,37 +57,53 @@ impl App {
         Ok(app)
     }
 
-    fn assemble(
-        Setup { mut origin, threads, state_dir }: Setup,
+    async fn assemble(
+        Setup { mut origin, threads, state_dir, conduct }: Setup,
         predecessor: Option<&Predecessor>,
     ) -> Result<Self, Problem> {
-        let successor = Successor::locate();
-        let signals = Signals::listen().map_err(failed("handle signals"))?;
-        let proxy = Proxy::start(threads).map_err(failed("start the workers"))?;
+        let Conduct { dialect, user, master, traces } = conduct;
+        let successor = master.map_or_else(|| Successor::At(locate_binary()), Successor::Through);
+        let signals = Signals::listen(dialect).map_err(failed("handle signals"))?;
+        let mut config_watch = super::ConfigWatch::default();
+        config_watch.reset(origin.file().as_deref());
+        let plan = origin.load(predecessor.is_some())?;
+        let routes = plan.listeners.iter().flat_map(Listener::all_routes);
+        let transparent = routes.flat_map(|route| &route.source).any(|source| source.transparent);
+        let proxy = match &user {
+            Some(user) if transparent => user.with_raw_network(|| Proxy::start(threads)),
+            _ => Proxy::start(threads),
+        };
+        let proxy = proxy.map_err(failed("start the workers"))?;
         let inheritance =
             predecessor.map(Predecessor::inherit).transpose().map_err(failed("take over"))?;
         let Inheritance { memory, mut files, sockets, socket_ids } =
             inheritance.unwrap_or_default();
-        let mut config_watch = super::ConfigWatch::default();
-        config_watch.reset(origin.file().as_deref());
-        let plan = origin.load(predecessor.is_some())?;
 
-        let state_dir = state_dir
-            .map(|path| StateDir::open(&path, files.remove(STATE_LOCK)))
-            .transpose()?
-            .flatten();
+        let (requester, requests) = mpsc::channel(16);
+        let mut open_state = || {
+            let open = |path| StateDir::open(path, files.remove(STATE_LOCK));
+            let dir = state_dir.as_deref().map(open).transpose()?.flatten();
+            let recalled = dir.as_ref().filter(|_| predecessor.is_none()).map(StateDir::recall);
+            let control = dir.as_ref().and_then(|dir| {
+                control::Server::start(&dir.path, files.remove(CONTROL_SOCKET), requester.clone())
+            });
+            Ok::<_, Problem>((dir, recalled, control))
+        };
+        let (state_dir, recalled, control) = match (&user, &state_dir) {
+            (Some(user), Some(path)) => {
+                StateDir::give(path, user);
+                user.visit(open_state)?
+            }
+            _ => open_state()?,
+        };
         let mut briefing = Briefing::default();
         if predecessor.is_some() {
             briefing = serde_json::from_slice(&memory)
                 .map_err(io::Error::from)
                 .map_err(failed("take over"))?;
-        } else if let Some(state_dir) = &state_dir {
-            briefing.memory = state_dir.recall();
+        } else if let Some(recalled) = recalled {
+            briefing.memory = recalled;
         }
-        let (requester, requests) = mpsc::channel(16);
-        let control = state_dir.as_ref().and_then(|dir| {
-            control::Server::start(&dir.path, files.remove(CONTROL_SOCKET), requester.clone())
-        });
         let mut app = Self {
             origin,
             plan: Plan::default(),
@@ -98,6 +123,8 @@ impl App {
             signals,
             state_dir,
             config_watch,
+            dialect,
+            traces,
             successor,
             upgrade: None,
             shutdown: None,
@@ -107,14 +134,33 @@ impl App {
             assign_clusters(&mut app.chooser, &plan, |pool| app.memory.has_members_of(pool))?;
         app.memory.restore(&plan, &assignment, &mut app.pools);
         app.pools.checks.inherit(briefing.verdicts());
-        app.apply(plan, assignment, Growth::Later)?;
+        // Only root can add a socket to root's.
+        app.apply(plan, assignment, if user.is_some() { Growth::Now } else { Growth::Later })?;
+        // Nothing has been awaited yet, so no task has run as root.
+        user.map_or(Ok(()), |user| user.assume())?;
+        if predecessor.is_none() || matches!(app.successor, Successor::Through(_)) {
+            let _ = timeout(NAME_PATIENCE, app.resolve_names()).await;
+        }
         match predecessor {
             Some(predecessor) => {
                 app.take_over(predecessor, &briefing, &socket_ids).map_err(failed("take over"))?
             }
             None => app.proxy.workers.resume(),
         }
+        let written = app.traces.as_ref().map(|traces| traces.write_pid(std::process::id()));
+        match written {
+            Some(Err(problem)) if predecessor.is_some() => tracing::error!("{}", problem.message),
+            Some(Err(problem)) => return Err(problem),
+            _ => {}
+        }
         Ok(app)
+    }
+
+    async fn resolve_names(&mut self) {
+        while self.pools.is_resolving() {
+            self.discovery.changed.notified().await;
+            self.refresh();
+        }
     }
 
     fn take_over(
@@ -128,7 +174,6 @@ impl App {
             self.pools.inherited(&record.pool, record.protocol(), &record.backend).backend.clone()
         })?;
         predecessor.take_over();
-        metrics::counter!("doorman_upgrades_total", "result" => "ok").increment(1);
         self.proxy.workers.resume();
 
         match self.sockets.for_plan(&self.plan, self.proxy.threads(), Growth::Now) {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+use super::User;
 use super::memory::Memory;
 use crate::plan::Problem;
 
@@ -27,6 +28,11 @@ pub struct StateDir {
 }
 
 impl StateDir {
+    /// What comes of a failure here is reported by [`Self::open`].
+    pub fn give(path: &Path, user: &User) {
+        let _ = user.give_folder(path).and_then(|()| user.give_file(&path.join(STATE_FILE)));
+    }
+
     /// `None` if the directory cannot be used. Only a rival for it is an error.
     pub fn open(path: &Path, inherited_lock: Option<OwnedFd>) -> Result<Option<Self>, Problem> {
         let create = || {

@@ -9,21 +9,23 @@ use hyper::StatusCode;
 
 use super::Options;
 use crate::admin::http;
-use crate::app::{self, App, Origin, Setup};
+use crate::app::{self, App, Conduct, Origin, Setup};
 use crate::config;
 use crate::plan::{Plan, Problem, Source};
+use crate::telemetry::log::Style;
 
 pub fn run(options: Options) -> Result<(), Problem> {
-    super::start_log(tracing::Level::INFO)?;
+    super::start_log(Style::Doorman)?;
     app::block_on(async {
         let (config, port) = set_up()
             .map_err(|error| Problem::new(format!("cannot listen on loopback: {error}")))?;
         // Only a directory that was named, since the usual one may hold a real Doorman's state.
         let (threads, state_dir) = (options.threads(), options.named_state_dir());
         let plan = options.overrule(config::parse(&Source::new("<demo>", config))?)?;
-        let app = App::start(Setup { origin: Box::new(Fixed(plan)), threads, state_dir })?;
+        let (origin, conduct) = (Box::new(Fixed(plan)), Conduct::default());
+        let app = App::start(Setup { origin, threads, state_dir, conduct }).await?;
         let admin = &app.plan().admin[0].bind;
-        crate::telemetry::log::flush();
+        crate::telemetry::output::flush();
         super::print(&format!(
             "\nDoorman is balancing over three backends. Try this a few times, in another terminal:\n\n    \
              curl http://127.0.0.1:{port}/\n\nIts metrics are at http://{admin}/metrics. Ctrl-C stops it.\n\n"

@@ -2,6 +2,7 @@
 
 mod check;
 mod demo;
+mod nginx;
 mod options;
 mod remote;
 mod run;
@@ -9,6 +10,7 @@ mod status;
 mod table;
 
 use std::io::{self, Write};
+use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Args, Parser, Subcommand};
@@ -16,6 +18,7 @@ use clap::{Args, Parser, Subcommand};
 use self::options::Options;
 use crate::admin::control;
 use crate::plan::Problem;
+use crate::telemetry::log::{self, Style};
 
 /// A layer-4 load balancer for the edge of a Kubernetes cluster.
 ///
@@ -56,6 +59,8 @@ enum Command {
     Drain(Backends),
     /// Lift a drain
     Undrain(Backends),
+    /// Run an nginx.conf, with nginx's flags and signals; `doorman nginx -h` lists them
+    Nginx,
 }
 
 #[derive(Args)]
@@ -67,10 +72,22 @@ struct Backends {
     pool: Option<Arc<str>>,
 }
 
-pub fn run() -> Result<(), Problem> {
-    let Cli { command, options } = Cli::parse();
+pub fn run() -> ExitCode {
+    if let Some(arguments) = nginx::arguments() {
+        return nginx::run(arguments);
+    }
+    let Err(problem) = obey(Cli::parse()) else { return ExitCode::SUCCESS };
+    crate::telemetry::output::flush();
+    let _ = writeln!(io::stderr(), "{problem}");
+    ExitCode::FAILURE
+}
+
+fn obey(Cli { command, options }: Cli) -> Result<(), Problem> {
     match command.unwrap_or(Command::Run) {
         Command::Run => run::run(options),
+        Command::Nginx => {
+            Err(Problem::new("`nginx` must come first").hint("put the flags after it"))
+        }
         Command::Demo => demo::run(options),
         Command::Check { live } => check::run(&options, live),
         Command::Status { json } => status::run(&options, json),
@@ -90,7 +107,6 @@ fn print(text: &str) {
     let _ = io::stdout().write_all(text.as_bytes());
 }
 
-fn start_log(level: tracing::Level) -> Result<(), Problem> {
-    crate::telemetry::log::start(level)
-        .map_err(|error| Problem::new(format!("cannot start the log: {error}")))
+fn start_log(style: Style) -> Result<(), Problem> {
+    log::start(style).map_err(|error| Problem::new(format!("cannot start the log: {error}")))
 }

@@ -7,6 +7,7 @@ use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::keepsake;
 use crate::plan::{Place, Problem, nearest};
 
 const IN_CLUSTER_CA: &str = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt";
@@ -49,7 +50,7 @@ impl Loaded {
                     .at(place)
                     .hint("check that Doorman's user can read it, and that `kubectl config view` accepts it")
             };
-            let next = match Kubeconfig::read_from(file) {
+            let next = match keepsake::read(file) {
                 Err(KubeconfigError::ReadConfig(error, _))
                     if error.kind() == ErrorKind::NotFound =>
                 {

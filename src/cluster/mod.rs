@@ -1,6 +1,7 @@
 //! The way to the Kubernetes API: kubeconfigs, clients, and watches that outlast trouble.
 
 mod choice;
+mod keepsake;
 mod kubeconfig;
 mod link;
 mod node;

@@ -1,19 +1,15 @@
 //! The old process's side.
 
-use std::env;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 
 use super::channel::{Channel, MAX_DESCRIPTORS};
-use super::{Give, Listening, MARK, Take, VERSION, out_of_turn};
+use super::{Give, Listening, Occasion, Successor, Take, VERSION, out_of_turn};
 use crate::proxy::transfer::{Shipment, Sink};
 use crate::proxy::{Sockets, Workers};
 
@@ -29,52 +25,31 @@ pub struct Bequest {
     pub workers: Workers,
 }
 
-/// The path at which the next binary is expected.
-#[derive(Clone)]
-pub struct Successor(PathBuf);
-
-impl Successor {
-    /// The path that this process was started by, links unresolved, so that an upgrade can be a
-    /// link pointed elsewhere. To be called before the file can have been replaced.
-    pub fn locate() -> Self {
-        let running = env::current_exe().unwrap_or_default();
-        let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
-        let called = env::args_os().next().and_then(|name| which::which(name).ok());
-        Self(
-            called
-                .filter(|called| identity(called) == identity(&running) || !running.exists())
-                .unwrap_or(running),
-        )
-    }
-}
-
 /// The new process's id and how long traffic was paused, or why the upgrade failed.
 pub type Outcome = Result<(u32, Duration), String>;
 
 /// Blocks. On success the workers stay paused.
-pub fn give(Successor(binary): &Successor, bequest: &Bequest) -> Outcome {
-    let start = || {
-        let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(binary);
-        // systemd's watchdog is addressed to one process id, and is about to be the new one's.
-        command.args(env::args_os().skip(1)).env(MARK, "1").env_remove("WATCHDOG_PID");
-        io::Result::Ok((Arc::new(Channel(ours)), command.stdin(OwnedFd::from(theirs)).spawn()?))
-    };
-    let (channel, mut child) =
-        start().map_err(|error| format!("cannot start {}: {error}", binary.display()))?;
-    let error = match hand_over(&channel, bequest, child.id()) {
-        Ok(pause) => return Ok((child.id(), pause)),
+pub fn give(successor: &Successor, occasion: Occasion, bequest: &Bequest) -> Outcome {
+    let name = successor.name();
+    let unstarted = |why: String| format!("cannot start {name}: {why}");
+    let (ours, theirs) = UnixStream::pair().map_err(|error| unstarted(error.to_string()))?;
+    let started = successor.start(occasion, theirs.into()).map_err(unstarted)?;
+    let (channel, pid) = (Arc::new(Channel(ours)), started.pid());
+    let error = match hand_over(&channel, bequest, pid) {
+        Ok(pause) => {
+            started.commit();
+            return Ok((pid, pause));
+        }
         Err(error) => error,
     };
     // It must be past doing I/O before the workers touch the sockets again.
-    let _ = child.kill();
+    let status = started.abort();
     let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id())]);
-    let status = child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
     bequest.workers.resume();
     Err(match error.kind() {
-        ErrorKind::WouldBlock => format!("{} stopped answering", binary.display()),
+        ErrorKind::WouldBlock => format!("{name} stopped answering"),
         ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
-            format!("{} ended before it took over ({status})", binary.display())
+            format!("{name} ended before it took over ({status})")
         }
         _ => error.to_string(),
     })

@@ -6,13 +6,17 @@
 
 mod channel;
 mod give;
+mod master;
+mod successor;
 mod take;
 
 use std::os::fd::RawFd;
 
 use serde::{Deserialize, Serialize};
 
-pub use give::{Bequest, Outcome, Successor, give};
+pub use give::{Bequest, Outcome, give};
+pub use master::{Link, Master, Occasion, Plea};
+pub use successor::{Successor, locate_binary, same_command};
 pub use take::{Inheritance, Predecessor};
 
 use crate::plan::{Bind, Protocol};

@@ -25,9 +25,13 @@ pub struct Inheritance {
 }
 
 impl Predecessor {
+    pub fn exists() -> bool {
+        std::env::var_os(MARK).is_some()
+    }
+
     /// The process that started this one to upgrade to it, if one did.
     pub fn find() -> io::Result<Option<Self>> {
-        if std::env::var_os(MARK).is_none() {
+        if !Self::exists() {
             return Ok(None);
         }
         Ok(Some(Self(Channel(io::stdin().as_fd().try_clone_to_owned()?.into()))))

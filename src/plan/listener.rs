@@ -55,6 +55,11 @@ impl Listener {
         }
     }
 
+    /// Its own routes, and its guests'.
+    pub fn all_routes(&self) -> impl Iterator<Item = &Route> {
+        self.routes.iter().chain(self.guests.iter().flat_map(|guest| &guest.routes))
+    }
+
     /// What logs and metrics call this listener: `tcp/*:80`.
     pub fn name(&self) -> String {
         format!("{}/{}", self.protocol, self.bind)

@@ -1,74 +1,146 @@
-//! The log: one line an event on stderr, rate-limited, and never blocking whoever logs.
+//! Doorman's own log: one line an event, rate-limited, and never blocking whoever logs.
 
 use std::collections::HashMap;
 use std::fmt::{self, Write as _};
-use std::io::{self, Write};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant, SystemTime};
+use std::io;
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::{Instant, SystemTime};
 
+use arc_swap::ArcSwap;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use parking_lot::Mutex;
 use tracing::field::Field;
-use tracing::{Event, Level, Subscriber, callsite};
-use tracing_subscriber::filter::Targets;
+use tracing::{Event, Level, Metadata, Subscriber, callsite};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::queue::Queue;
+use super::output::{self, Output, Sink};
 
 /// Each statement in the code may log this many lines at once, and then this many a second.
 const BURST: f64 = 200.0;
 const LINES_PER_SECOND: f64 = 10.0;
 const MAX_LINE_BYTES: usize = 4096;
 
-static QUEUE: OnceLock<Arc<Queue>> = OnceLock::new();
+static OUTLETS: LazyLock<ArcSwap<Outlets>> = LazyLock::new(ArcSwap::default);
+/// Set for nginx's style, which has local time.
+static ZONE: OnceLock<TimeZone> = OnceLock::new();
 
-pub fn start(level: Level) -> io::Result<()> {
-    let queue = Queue::start(|lines| drop(io::stderr().write_all(lines)))?;
-    let queue = QUEUE.get_or_init(|| queue).clone();
-    let log = Log { queue, allowances: Mutex::default() };
-    // What libraries log, Doorman reports in its own words.
-    let ours = Targets::new().with_target("doorman", level);
-    let subscriber = tracing_subscriber::registry().with(log).with(ours);
+/// How a line begins.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Style {
+    Doorman,
+    /// As the programs that collect nginx's logs expect.
+    Nginx,
+}
+
+/// Logs to stderr until other [`Outlets`] are installed.
+pub fn start(style: Style) -> io::Result<()> {
+    let level = if style == Style::Nginx { Level::WARN } else { Level::INFO };
+    Outlets(vec![(Output::open(&Sink::Stderr)?, level)]).install();
+    if style == Style::Nginx {
+        ZONE.get_or_init(TimeZone::system);
+        // A daemon has no stderr.
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            usual(panic);
+            OUTLETS.load().write(Level::ERROR, &panic.to_string());
+            output::flush();
+        }));
+    }
+    let subscriber = tracing_subscriber::registry().with(Log::default());
     tracing::subscriber::set_global_default(subscriber).map_err(io::Error::other)
 }
 
-/// Gives queued lines a moment to get out before the process ends.
-pub fn flush() {
-    if let Some(queue) = QUEUE.get() {
-        queue.flush(Duration::from_secs(1));
+/// Writes one line to a sink that is not among the outlets, if it can be opened.
+pub fn write_to(sink: &Sink, level: Level, message: &str) {
+    if let Ok(output) = Output::open(sink) {
+        Outlets(vec![(output, level)]).write(level, message);
     }
 }
 
+/// Where the log goes, and from which level.
+#[derive(Default)]
+pub struct Outlets(Vec<(Arc<Output>, Level)>);
+
+impl Outlets {
+    /// No sinks at all mean stderr.
+    pub fn open(sinks: &[(Sink, Level)]) -> Result<Self, (Sink, io::Error)> {
+        let usual = [(Sink::Stderr, Level::INFO)];
+        let mut outlets: Vec<(Arc<Output>, Level)> = Vec::new();
+        for (sink, level) in if sinks.is_empty() { &usual } else { sinks } {
+            let output = Output::open(sink).map_err(|error| (sink.clone(), error))?;
+            match outlets.iter_mut().find(|(other, _)| Arc::ptr_eq(other, &output)) {
+                Some((_, other)) => *other = *level.max(other),
+                None => outlets.push((output, *level)),
+            }
+        }
+        Ok(Self(outlets))
+    }
+
+    pub fn install(self) {
+        OUTLETS.store(Arc::new(self));
+        callsite::rebuild_interest_cache();
+    }
+
+    fn taking(&self, level: Level) -> impl Iterator<Item = &Arc<Output>> {
+        self.0.iter().filter(move |(_, least)| level <= *least).map(|(output, _)| output)
+    }
+
+    fn write(&self, level: Level, message: &str) {
+        let (name, severity) = match level {
+            Level::ERROR => ("error", 3),
+            Level::WARN => ("warn", 4),
+            Level::INFO => ("info", 6),
+            _ => ("debug", 7),
+        };
+        let mut line = match ZONE.get() {
+            Some(zone) => {
+                let time = zone.to_datetime(Timestamp::now()).strftime("%Y/%m/%d %H:%M:%S");
+                format!("{time} [{name}] {}#0: ", std::process::id())
+            }
+            None => format!("{} {level:>5} ", humantime::format_rfc3339_millis(SystemTime::now())),
+        };
+        // Text from the cluster or a client must not start a line of its own, or drive the terminal.
+        for c in message.chars() {
+            if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
+        }
+        self.taking(level).for_each(|output| output.push(line.as_bytes(), None, Some(severity)));
+    }
+}
+
+#[derive(Default)]
 struct Log {
-    queue: Arc<Queue>,
     allowances: Mutex<HashMap<callsite::Identifier, Allowance>>,
 }
 
 impl<S: Subscriber> Layer<S> for Log {
+    /// Asked once for each statement, and again when the outlets change.
+    fn enabled(&self, statement: &Metadata, _: Context<S>) -> bool {
+        // What libraries log, Doorman reports in its own words.
+        statement.target().starts_with("doorman")
+            && OUTLETS.load().taking(*statement.level()).next().is_some()
+    }
+
     fn on_event(&self, event: &Event, _: Context<S>) {
         let now = Instant::now();
         let statement = event.metadata().callsite();
         let verdict =
             self.allowances.lock().entry(statement).or_insert(Allowance::full(now)).spend(now);
-        if !verdict.is_some_and(|skipped| self.queue.push(line(event, skipped).as_bytes())) {
-            metrics::counter!("doorman_log_lines_dropped_total").increment(1);
+        match verdict {
+            Some(skipped) => OUTLETS.load().write(*event.metadata().level(), &text(event, skipped)),
+            None => output::count_dropped(1),
         }
     }
 }
 
-fn line(event: &Event, skipped: u64) -> String {
+fn text(event: &Event, skipped: u64) -> String {
     let mut message = String::new();
     event.record(&mut |_: &Field, value: &dyn fmt::Debug| _ = write!(message, "{value:?}"));
     message.truncate(message.floor_char_boundary(MAX_LINE_BYTES));
     if skipped > 0 {
         let _ = write!(message, " ({skipped} similar lines skipped)");
     }
-    let time = humantime::format_rfc3339_millis(SystemTime::now());
-    let mut line = format!("{time} {:>5} ", event.metadata().level());
-    // Text from the cluster or a client must not start a line of its own, or drive the terminal.
-    for c in message.chars() {
-        if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
-    }
-    line + "\n"
+    message
 }
 
 /// A token bucket.
@@ -98,6 +170,8 @@ impl Allowance {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     #[test]

@@ -1,10 +1,12 @@
 //! Logs, and the parts that metrics are made of.
 
 mod exposition;
+mod files;
 mod instruments;
 pub mod log;
 pub mod output;
 mod queue;
+mod syslog;
 
 pub use exposition::{Exposition, Kind};
 pub use instruments::{Counter, Histogram};

@@ -1,0 +1,38 @@
+//! What is left of a process that has been replaced: the connections that could not be handed over.
+
+use std::time::{Duration, Instant};
+
+use super::{App, QUICK_TICK, Signals, Wish};
+use crate::proxy::Proxy;
+use crate::telemetry::output;
+
+pub struct Remnant {
+    proxy: Proxy,
+    signals: Signals,
+    timeout: Duration,
+}
+
+impl App {
+    /// Lets go of the sockets, the state directory, and every watch and check.
+    pub(super) fn into_remnant(self) -> Remnant {
+        Remnant { proxy: self.proxy, signals: self.signals, timeout: self.plan.shutdown_timeout }
+    }
+}
+
+impl Remnant {
+    pub async fn linger(mut self) {
+        let since = Instant::now();
+        let open = || self.proxy.stats().map(|stats| stats.open()).sum::<u64>();
+        if open() > 0 {
+            tracing::info!("staying for the connections that cannot be handed over: {}", open());
+        }
+        while open() > 0 && since.elapsed() < self.timeout {
+            match tokio::time::timeout(QUICK_TICK, self.signals.next()).await {
+                Ok((Wish::Stop | Wish::Finish, _)) => break,
+                Ok((Wish::ReopenLogs, _)) => output::reopen(),
+                _ => {}
+            }
+        }
+        self.proxy.workers.stop();
+    }
+}

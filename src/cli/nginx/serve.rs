@@ -1,0 +1,82 @@
+//! The process that handles traffic: the only one, or a master's child.
+
+use std::path::PathBuf;
+
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use super::daemon::{self, Streams};
+use super::flags::Flags;
+use super::settings::Settings;
+use super::{Problems, Stage};
+use crate::app::{self, App, Conduct, Dialect, Origin, Setup, Traces};
+use crate::handover::Master;
+use crate::plan::{Plan, Problem};
+
+pub fn run(
+    flags: &Flags,
+    settings: Settings,
+    stage: Stage,
+    master: Option<Master>,
+) -> Result<(), Problems> {
+    let streams = Streams::of(&settings);
+    let Settings { plan, pid_file, user, threads, state_dir, warnings, .. } = settings;
+    let traces = master.is_none().then(|| Traces::new(pid_file.clone()));
+    let origin = Box::new(Conf { flags: flags.clone(), first: Some(plan), pid_file, threads });
+    let conduct = Conduct { dialect: Dialect::Nginx, user, master: master.clone(), traces };
+    let work = async {
+        let app = App::start(Setup { origin, threads, state_dir, conduct }).await?;
+        log_warnings(&warnings);
+        streams.release();
+        if let Some(master) = master {
+            // With no master nothing could stop or reload this process, or have its ports.
+            // A change of user clears this, so it comes after.
+            let _ = set_parent_process_death_signal(Some(Signal::QUIT));
+            master.report_ready();
+        } else if stage == Stage::Daemon {
+            daemon::report_ready();
+        }
+        app.run().await
+    };
+    Ok(app::block_on(work)?)
+}
+
+pub fn user_needs_restart() -> Problem {
+    Problem::new("this Doorman was started to run as root, and `user` now names someone else")
+        .hint("restart it")
+}
+
+fn log_warnings(warnings: &[Problem]) {
+    warnings.iter().for_each(|warning| tracing::warn!("{}", warning.in_one_line()));
+}
+
+/// An nginx.conf, and what of it a reload within one process cannot change.
+struct Conf {
+    flags: Flags,
+    first: Option<Plan>,
+    pid_file: PathBuf,
+    threads: usize,
+}
+
+impl Origin for Conf {
+    fn load(&mut self, _: bool) -> Result<Plan, Problem> {
+        if let Some(plan) = self.first.take() {
+            return Ok(plan);
+        }
+        let settings = Settings::load(&self.flags).map_err(Problems::into_one)?;
+        if settings.user.is_some() {
+            return Err(user_needs_restart());
+        }
+        log_warnings(&settings.warnings);
+        if settings.threads != self.threads {
+            tracing::warn!("a change of `worker_processes` waits for an upgrade or a restart");
+        }
+        if settings.pid_file != self.pid_file {
+            tracing::warn!("a change of `pid` waits for an upgrade or a restart");
+        }
+        Ok(settings.plan)
+    }
+
+    fn file(&self) -> Option<PathBuf> {
+        Some(self.flags.config.conf.clone())
+    }
+}

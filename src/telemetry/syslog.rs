@@ -1,0 +1,89 @@
+//! Syslog messages in the form of RFC 3164, one to a datagram.
+
+use std::io::{self, ErrorKind};
+use std::net::ToSocketAddrs;
+use std::time::{Duration, Instant};
+
+use jiff::ZonedDateTime;
+use socket2::{SockAddr, Socket, Type};
+
+/// As in nginx.
+const MAX_MESSAGE_BYTES: usize = 4096;
+const RECONNECT_GAP: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Syslog {
+    /// `HOST:PORT`, or `unix:PATH`.
+    pub server: String,
+    pub facility: u8,
+    /// For access logs; other lines have their own.
+    pub severity: u8,
+    pub tag: String,
+    pub hostname: bool,
+}
+
+/// Connects when there is something to send, so a server that is not up yet stops nothing.
+pub struct Sender {
+    settings: Syslog,
+    /// With the space after it, or empty.
+    host: String,
+    socket: Option<Socket>,
+    failed: Option<Instant>,
+}
+
+impl Sender {
+    pub fn new(settings: Syslog) -> Self {
+        let host = rustix::system::uname().nodename().to_string_lossy().to_lowercase() + " ";
+        let host = if settings.hostname { host } else { String::new() };
+        Self { settings, host, socket: None, failed: None }
+    }
+
+    pub fn send(&mut self, severity: u8, line: &[u8]) -> io::Result<()> {
+        let message = self.message(severity, &ZonedDateTime::now(), line);
+        // A socket may fail for what became of the last message, or of the server's last run.
+        if self.socket.as_ref().is_some_and(|socket| socket.send(&message).is_ok()) {
+            return Ok(());
+        }
+        self.socket = None;
+        if self.failed.is_some_and(|failed| failed.elapsed() < RECONNECT_GAP) {
+            return Err(ErrorKind::NotConnected.into());
+        }
+        let socket = self.connect().inspect_err(|_| self.failed = Some(Instant::now()))?;
+        self.socket.insert(socket).send(&message).map(drop)
+    }
+
+    fn connect(&self) -> io::Result<Socket> {
+        let server = &self.settings.server;
+        let address = match server.strip_prefix("unix:") {
+            Some(path) => SockAddr::unix(path)?,
+            None => server.to_socket_addrs()?.next().ok_or(ErrorKind::NotFound)?.into(),
+        };
+        let socket = Socket::new(address.domain(), Type::DGRAM, None)?;
+        socket.connect(&address)?;
+        Ok(socket)
+    }
+
+    fn message(&self, severity: u8, time: &ZonedDateTime, line: &[u8]) -> Vec<u8> {
+        let Syslog { facility, tag, .. } = &self.settings;
+        let priority = u16::from(*facility) * 8 + u16::from(severity);
+        let time = time.strftime("%b %e %H:%M:%S");
+        let mut message = format!("<{priority}>{time} {}{tag}: ", self.host).into_bytes();
+        message.extend(line);
+        message.truncate(MAX_MESSAGE_BYTES);
+        message
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_has_its_priority_a_padded_day_and_the_tag() {
+        let (server, tag) = (String::new(), "edge".into());
+        let sender =
+            Sender::new(Syslog { server, facility: 23, severity: 6, tag, hostname: false });
+        let time = "2026-03-04T05:06:07[UTC]".parse().unwrap();
+        assert_eq!(sender.message(3, &time, b"hello"), b"<187>Mar  4 05:06:07 edge: hello");
+    }
+}
