@@ -17,7 +17,7 @@ use tokio_util::either::Either;
 
 use crate::cluster::Link;
 use crate::plan::{Address, Host, HostPort, Probe, ProbeKind, Protocol, ProxyVersion};
-use crate::proxy::{ConnectError, header};
+use crate::proxy::{ConnectError, header, sharpen};
 use crate::tls;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -83,7 +83,8 @@ impl Prober {
     async fn connect(&self) -> io::Result<Either<TcpStream, UnixStream>> {
         let (ends, mut stream) = match &self.probe.address {
             Address::Inet(address) => {
-                let stream = TcpStream::connect(address).await?;
+                let stream = TcpStream::connect(address).await;
+                let stream = stream.map_err(|error| sharpen(error, Some(*address)))?;
                 (Some((stream.local_addr()?, *address)), Either::Left(stream))
             }
             Address::Unix(path) => (None, Either::Right(UnixStream::connect(path).await?)),

@@ -163,6 +163,21 @@ fn a_ban_ends_after_its_timeout() {
 }
 
 #[test]
+fn a_reload_lifts_bans() {
+    isolate();
+    let _backup = backend('2');
+    let stream = config(&servers(&["1 fail_timeout=1h", "2 backup"]));
+    for program in [Program::Nginx, Program::Doorman] {
+        let balancer = program.start(&stream);
+        assert_eq!(landings(1), "2");
+        let _primary = backend('1');
+        assert_eq!(landings(1), "2");
+        balancer.reload(&stream);
+        eventually_eq("the backend after a reload", "1", || landings(1));
+    }
+}
+
+#[test]
 fn an_upstream_may_lead_to_another_listener() {
     isolate();
     let _backend = backend('1');
