@@ -37,8 +37,16 @@ impl PortRange {
         Self { first: port, last: port }
     }
 
+    pub fn between(first: u16, last: u16) -> Self {
+        Self { first, last: last.max(first) }
+    }
+
     pub fn first(self) -> u16 {
         self.first
+    }
+
+    pub fn last(self) -> u16 {
+        self.last
     }
 
     pub fn count(self) -> usize {

@@ -1,0 +1,126 @@
+//! The `server` and `kubernetes_nodes` lines of an upstream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::lexer::Word;
+use super::report::Result;
+use super::resolver::Resolving;
+use super::tree::Directive;
+use crate::plan::{
+    AddressType, ClusterChoice, FixedMember, Host, HostPort, Lookup, NodeSelector, Nodes, Peer,
+    Pool, Port, Requirement, Role,
+};
+
+const PARAMETERS: &str = "weight= max_fails= fail_timeout= max_conns= backup down slow_start=";
+
+pub struct Line {
+    peer: Peer,
+    pub role: Role,
+    resolve: bool,
+    service: Option<Word>,
+}
+
+impl Line {
+    pub fn plain(rank: usize) -> Self {
+        let peer = Peer {
+            rank,
+            written: None,
+            port: None,
+            weight: None,
+            max_fails: 1,
+            fail_timeout: Duration::from_secs(10),
+            max_conns: None,
+            down: false,
+            slow_start: None,
+            lookup: Lookup::Once,
+        };
+        Self { peer, role: Role::Member, resolve: false, service: None }
+    }
+
+    pub fn apply(&mut self, word: &Word, line: &Directive) -> Result {
+        let (peer, is_server) = (&mut self.peer, line.is("server"));
+        match word.parameter() {
+            ("weight=", weight) => peer.weight = Some(weight.parse()?),
+            ("max_fails=", count) => peer.max_fails = count.number()?,
+            ("fail_timeout=", time) => peer.fail_timeout = time.seconds()?,
+            ("max_conns=", count) => peer.max_conns = count.limit()?,
+            ("slow_start=", time) => {
+                peer.slow_start = Some(time.time()?).filter(|it| !it.is_zero())
+            }
+            ("backup", _) => self.role = Role::Backup,
+            ("down", _) => peer.down = true,
+            ("resolve", _) if is_server => self.resolve = true,
+            ("service=", name) if is_server => self.service = Some(name),
+            ("port=", port) if !is_server => peer.port = Some(port.parse::<Port>()?.get()),
+            ("drain" | "route=", _) => {
+                let message = format!("`{}` needs NGINX Plus, which Doorman lacks", word.text);
+                return Err(word.fault(message).hint("`down` stops new connections to a server"));
+            }
+            _ if is_server => {
+                return Err(word.unknown_parameter(&format!("{PARAMETERS} resolve service=")));
+            }
+            _ => return Err(word.unknown_parameter(&format!("port= {PARAMETERS}"))),
+        }
+        Ok(())
+    }
+
+    pub fn into_member(mut self, word: &Word, resolving: &Resolving) -> Result<FixedMember> {
+        let address: HostPort = word.parse()?;
+        let resolver = || {
+            let fault =
+                || word.fault("`resolve` needs a `resolver`, in this upstream or in `stream`");
+            resolving.resolver().ok_or_else(fault)
+        };
+        self.peer.lookup = match (&self.service, &address.host, address.port) {
+            (Some(service), Host::Name(name), None) if self.resolve => {
+                let full = match service.as_str() {
+                    prefix if prefix.contains('.') => format!("{prefix}.{name}"),
+                    short => format!("_{short}._tcp.{name}"),
+                };
+                match Host::ip_or_name(&full) {
+                    Some(Host::Name(full)) if !service.text.is_empty() => {
+                        Lookup::Service(resolver()?, full)
+                    }
+                    _ => return Err(service.is_not("a service's name")),
+                }
+            }
+            (Some(service), ..) => {
+                return Err(
+                    service.fault("`service=` needs `resolve`, and a DNS name with no port")
+                );
+            }
+            (None, Host::Ip(_) | Host::Name(_), None) => {
+                let fault = word.fault(format!("`{}` has no port", word.text));
+                return Err(fault.hint("write it as `HOST:PORT`, or `[ADDRESS]:PORT` for IPv6"));
+            }
+            (None, Host::Name(_), _) if self.resolve => Lookup::Follow(resolver()?),
+            _ => Lookup::Once,
+        };
+        self.peer.written = Some(word.as_str().into());
+        let weight = self.peer.weight.take().unwrap_or_default();
+        Ok(FixedMember { address, weight, role: self.role, peer: Some(Arc::new(self.peer)) })
+    }
+
+    pub fn add_nodes(self, word: &Word, pool: &mut Pool) -> Result {
+        let selector = Requirement::parse_labels(&word.text).map_err(|error| word.fault(error))?;
+        if self.peer.port.is_none() {
+            let fault = word.fault("`kubernetes_nodes` needs a port");
+            return Err(fault.hint("write it as `kubernetes_nodes \"SELECTOR\" port=6443;`"));
+        }
+        let nodes = pool.nodes.get_or_insert_with(|| Nodes {
+            cluster: ClusterChoice { place: word.place.clone(), ..ClusterChoice::default() },
+            members: Vec::new(),
+            backups: Vec::new(),
+            peers: Vec::new(),
+            address_type: AddressType::default(),
+        });
+        let (index, selectors) = match self.role {
+            Role::Member => (nodes.members.len(), &mut nodes.members),
+            Role::Backup => (nodes.peers.len(), &mut nodes.backups),
+        };
+        selectors.push(NodeSelector(selector));
+        nodes.peers.insert(index, Arc::new(self.peer));
+        Ok(())
+    }
+}
