@@ -82,7 +82,7 @@ fn version_1_is_written_as_nginx_writes_it() {
 }
 
 #[test]
-fn version_2_says_which_transport_it_is_for() {
+fn version_2_opens_a_connection_and_every_datagram() {
     isolate();
     let _backends = (TcpBackend::echo(BACK), UdpBackend::echo(BACK));
     let _doorman = start("v2", "");
@@ -92,7 +92,10 @@ fn version_2_says_which_transport_it_is_for() {
     let datagrams = echoed_datagrams(source, &[b"one", b"two"]);
 
     assert_eq!(stream, [&v2(STREAM, source, FRONT)[..], b"data"].concat());
-    assert_eq!(datagrams, [&[&v2(DATAGRAM, source, FRONT)[..], b"one"].concat()[..], b"two"]);
+    assert_eq!(
+        datagrams,
+        [b"one", b"two"].map(|it| [&v2(DATAGRAM, source, FRONT)[..], it].concat())
+    );
 }
 
 #[test]

@@ -9,7 +9,7 @@ use rustls::HandshakeKind;
 
 use crate::harness::tls::{self, Ca};
 use crate::harness::{
-    Doorman, Program, Scratch, Setup, TcpBackend, eventually, isolate, pool, tcp,
+    Doorman, Process, Program, Scratch, Setup, TcpBackend, command, eventually, isolate, pool, tcp,
 };
 
 const FRONT: &str = "127.0.0.1:443";
@@ -133,21 +133,35 @@ fn certificate_variables_are_spelled_as_in_nginx() {
     let ca = Ca::new();
     let (server, client) = (ca.issue("a.test"), ca.issue("#Smith, J+r"));
 
-    Program::compare(|program| {
-        let _running = program.start(&format!(
-            "server {{ listen 443 ssl; ssl_certificate {server}; ssl_certificate_key {server};
-               ssl_verify_client on; ssl_client_certificate {}; ssl_protocols TLSv1.2;
-               return '$ssl_protocol $ssl_cipher $ssl_server_name $ssl_session_reused
-                 $ssl_client_verify $ssl_client_s_dn $ssl_client_i_dn $ssl_client_serial
-                 $ssl_client_fingerprint $ssl_client_v_start $ssl_client_v_end
-                 $ssl_client_cert $ssl_client_raw_cert $ssl_client_escaped_cert'; }}",
-            ca.path
-        ));
+    let stream = format!(
+        "server {{ listen 443 ssl; ssl_certificate {server}; ssl_certificate_key {server};
+           ssl_verify_client on; ssl_client_certificate {}; ssl_protocols TLSv1.2;
+           return '$ssl_protocol $ssl_cipher $ssl_server_name $ssl_session_reused
+             $ssl_client_verify $ssl_client_s_dn $ssl_client_i_dn $ssl_client_serial
+             $ssl_client_fingerprint $ssl_client_v_start $ssl_client_v_end
+             $ssl_client_cert $ssl_client_raw_cert $ssl_client_escaped_cert'; }}",
+        ca.path
+    );
+    let reply = || {
         let mut reply = String::new();
         let _ = tls::connect(FRONT, "a.test", &ca.client(Some(&client))).read_to_string(&mut reply);
         assert!(reply.contains("SUCCESS"), "{reply}");
         reply
-    });
+    };
+
+    // The system's nginx, since the recent one is built without TLS for streams.
+    let files = Scratch::new();
+    let head = "load_module /usr/lib/nginx/modules/ngx_stream_module.so;
+        daemon off; master_process off; pid nginx.pid; events {}";
+    let conf = files.write("nginx.conf", format!("{head} stream {{ {stream} }}"));
+    let flags = ["-e", "stderr", "-p", files.root(), "-c", &conf];
+    let nginx = Process::spawn(command("/usr/sbin/nginx").args(flags));
+    eventually("nginx listens", || tcp::try_connect(FRONT).is_ok());
+    let expected = reply();
+    drop(nginx);
+
+    let _doorman = Program::Doorman.start(&stream);
+    assert_eq!(reply(), expected);
 }
 
 #[test]

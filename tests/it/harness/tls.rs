@@ -39,7 +39,10 @@ impl Ca {
     /// The path of a file with a certificate for `name`, and its key.
     pub fn issue(&self, name: &str) -> String {
         let identity = self.authority.issue(name, &[name]);
-        self.files.write(name, identity.certificate + &identity.key)
+        self.files.write(
+            &name.replace(|c: char| !c.is_alphanumeric(), "-"),
+            identity.certificate + &identity.key,
+        )
     }
 
     /// A client that trusts this authority, and shows the certificate in the file `identity`.
