@@ -5,6 +5,7 @@
 
 mod harness;
 
+mod access_log;
 mod admin;
 mod balancing;
 mod commands;
@@ -19,14 +20,18 @@ mod exhaustion;
 mod health;
 mod limits;
 mod listeners;
+mod nginx_upstreams;
 mod nodes;
 mod outages;
 mod programs;
+mod proxy_protocol;
 mod reload;
+mod routing;
 mod shutdown;
 mod soak;
 mod state;
 mod tcp;
+mod tls;
 mod transparency;
 mod udp;
 mod upgrade;
