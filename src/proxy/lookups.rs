@@ -23,7 +23,7 @@ type Query = (Arc<Resolver>, Arc<str>);
 
 struct Known {
     /// `None` while the first lookup is under way, and empty after a failure.
-    ips: Option<Arc<[IpAddr]>>,
+    ips: Option<Vec<IpAddr>>,
     expires: Instant,
 }
 
@@ -50,19 +50,22 @@ impl Lookups {
         name: &Arc<str>,
         now: Instant,
         wake: impl FnOnce() + Send + 'static,
-    ) -> Poll<Arc<[IpAddr]>> {
+    ) -> Poll<Vec<IpAddr>> {
         let query = (resolver.clone(), name.clone());
         let mut known = self.known.lock();
-        match known.get(&query) {
+        match known.get_mut(&query) {
             Some(Known { ips: None, .. }) => return Poll::Pending,
             Some(Known { ips: Some(ips), expires }) if *expires > now => {
-                return Poll::Ready(ips.clone());
+                // Each address is first in its turn.
+                let (answer, turn) = (ips.clone(), ips.len().min(1));
+                ips.rotate_left(turn);
+                return Poll::Ready(answer);
             }
             _ => {}
         }
         let Ok(turn) = self.under_way.clone().try_acquire_owned() else {
             tracing::warn!("cannot resolve {name}: {MAX_UNDER_WAY} lookups are under way already");
-            return Poll::Ready([].into());
+            return Poll::Ready(Vec::new());
         };
         if known.len() >= MAX_NAMES {
             known.retain(|_, known| {
@@ -80,7 +83,7 @@ impl Lookups {
             let (ips, ttl) = answer.map(|answer| (answer.ips, answer.ttl)).unwrap_or_default();
             known.lock().insert(
                 query,
-                Known { ips: Some(ips.into()), expires: Instant::now() + ttl.max(MIN_LIFE) },
+                Known { ips: Some(ips), expires: Instant::now() + ttl.max(MIN_LIFE) },
             );
             drop(turn);
             wake();

@@ -33,8 +33,16 @@ pub struct Dial {
 }
 
 enum Way {
-    Pool { balancer: Arc<Balancer>, port: Option<u16>, key: Vec<u8> },
-    Addresses { host: Host, addresses: Vec<Address> },
+    Pool {
+        balancer: Arc<Balancer>,
+        port: Option<u16>,
+        key: Vec<u8>,
+    },
+    /// The next to try is the last.
+    Addresses {
+        host: Host,
+        addresses: Vec<Address>,
+    },
 }
 
 impl Dial {
@@ -126,10 +134,7 @@ impl Client {
                 else {
                     return Ok(Poll::Pending);
                 };
-                let mut addresses: Vec<Address> =
-                    ips.iter().map(|ip| SocketAddr::new(*ip, port).into()).collect();
-                fastrand::shuffle(&mut addresses);
-                addresses
+                ips.iter().rev().map(|ip| SocketAddr::new(*ip, port).into()).collect()
             }
         };
         if addresses.is_empty() {
