@@ -9,6 +9,7 @@ mod cluster;
 mod config;
 mod discovery;
 mod dns;
+mod edge;
 mod handover;
 mod health;
 mod nginx;

@@ -10,13 +10,17 @@ use tokio::task::{AbortHandle, spawn_local, yield_now};
 use tokio::time::{sleep, timeout};
 use tokio_util::either::Either;
 
-const MAX_CONNECTIONS: usize = 64;
+pub const FEW_CONNECTIONS: usize = 64;
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(60);
 
 pub type Stream = Either<TcpStream, UnixStream>;
 
 /// Runs until dropped. Connections that it has accepted are finished even then.
-pub async fn accept<F: Future + 'static>(socket: Arc<Socket>, serve: impl Fn(Stream) -> F) {
+pub async fn accept<F: Future + 'static>(
+    socket: Arc<Socket>,
+    most: usize,
+    serve: impl Fn(Stream) -> F,
+) {
     // A copy has its own registration, which the task that this one replaces cannot take along.
     let mut listener = loop {
         match socket.try_clone().and_then(register) {
@@ -36,7 +40,7 @@ pub async fn accept<F: Future + 'static>(socket: Arc<Socket>, serve: impl Fn(Str
         };
         // The oldest makes way, so that idle connections cannot keep a probe out.
         open.retain(|task| !task.is_finished());
-        if open.len() >= MAX_CONNECTIONS {
+        if open.len() >= most {
             open.remove(0).abort();
         }
         open.push(spawn_local(timeout(CONNECTION_LIFETIME, serve(stream))).abort_handle());

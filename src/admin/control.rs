@@ -18,7 +18,7 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Request;
-use super::accept::{Stream, accept};
+use super::accept::{FEW_CONNECTIONS, Stream, accept};
 use crate::plan::Problem;
 
 const SOCKET: &str = "control.sock";
@@ -74,9 +74,10 @@ impl Server {
         });
         let (socket, requests) = (Arc::new(Socket::from(socket.ok()?)), Rc::new(requests));
         let ours = Rc::downgrade(&requests);
-        let accepting = tokio::task::spawn_local(accept(socket.clone(), move |stream| {
-            serve(stream, ours.upgrade())
-        }));
+        let accepting =
+            tokio::task::spawn_local(accept(socket.clone(), FEW_CONNECTIONS, move |stream| {
+                serve(stream, ours.upgrade())
+            }));
         Some(Self { socket, accepting: Some(AbortOnDropHandle::new(accepting)), requests })
     }
 

@@ -40,9 +40,10 @@ pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
 /// Answers one request on each connection, until dropped.
 pub async fn serve(
     socket: Arc<Socket>,
+    most: usize,
     answer: impl AsyncFn(Request<Incoming>) -> Response + Clone + 'static,
 ) {
-    accept(socket, |stream| {
+    accept(socket, most, |stream| {
         let answer = answer.clone();
         async move {
             let service =

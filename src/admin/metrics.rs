@@ -60,6 +60,14 @@ pub fn render(registry: &PrometheusHandle, status: &Status) -> String {
             cluster.view_age_seconds,
         );
     }
+    if let Some(edge) = &status.edge {
+        out.family(
+            "doorman_leader",
+            Kind::Gauge,
+            "1 if this instance is the one that writes to the cluster.",
+        );
+        out.sample("", u8::from(edge.leader));
+    }
     out.finish()
 }
 

@@ -9,20 +9,27 @@ pub mod status;
 use std::cell::Cell;
 use std::rc::Rc;
 
-use hyper::header::{ALLOW, HeaderValue};
+use hyper::header::{ALLOW, AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
+use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use metrics_exporter_prometheus::PrometheusHandle;
+use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::http::{Response, respond, text};
 use self::status::Status;
+use crate::edge::Question;
 use crate::plan::{AdminListener, AdminScope, Problem, Protocol};
 use crate::proxy::Sockets;
+
+/// Its callers come in bursts, and each waits for a write to the cluster.
+const PORT_SERVICE_CONNECTIONS: usize = 512;
 
 /// What the admin server asks of the control plane.
 pub enum Request {
     Status(oneshot::Sender<Status>),
+    GetPort(Question),
     Command(control::Command, oneshot::Sender<Result<String, Problem>>),
 }
 
@@ -68,10 +75,15 @@ impl Admin {
             for socket in sockets.at(Protocol::Tcp, bind.clone()) {
                 let (routes, scope) = (self.routes.clone(), *scope);
                 let answer = async move |request: hyper::Request<_>| {
-                    routes.answer(scope, request.method(), request.uri().path()).await
+                    routes.answer(scope, &request.into_parts().0).await
                 };
                 self.servers.push(AbortOnDropHandle::new(tokio::task::spawn_local(http::serve(
                     socket.clone(),
+                    if scope == AdminScope::PortService {
+                        PORT_SERVICE_CONNECTIONS
+                    } else {
+                        accept::FEW_CONNECTIONS
+                    },
                     answer,
                 ))));
             }
@@ -80,15 +92,18 @@ impl Admin {
 }
 
 impl Routes {
-    async fn answer(&self, scope: AdminScope, method: &Method, path: &str) -> Response {
-        if ![Method::GET, Method::HEAD].contains(method) {
+    async fn answer(&self, scope: AdminScope, request: &Parts) -> Response {
+        if scope == AdminScope::PortService {
+            return self.get_port(request).await;
+        }
+        if ![Method::GET, Method::HEAD].contains(&request.method) {
             let mut response =
                 text(StatusCode::METHOD_NOT_ALLOWED, "the admin server is read-only\n");
             response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
             return response;
         }
         let (health, metrics) = (scope != AdminScope::Metrics, scope != AdminScope::Health);
-        match path {
+        match request.uri.path() {
             "/healthz" if health => text(StatusCode::OK, "ok\n"),
             "/readyz" if health && self.ready.get() => text(StatusCode::OK, "ok\n"),
             "/readyz" if health => text(StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
@@ -104,6 +119,35 @@ impl Routes {
             }
             _ => text(StatusCode::NOT_FOUND, "not found; try /healthz, /readyz or /metrics\n"),
         }
+    }
+
+    async fn get_port(&self, request: &Parts) -> Response {
+        let refusal = |status, reason| (status, json!({ "error": reason }));
+        let (status, body) = match (&request.method, request.uri.path()) {
+            (&Method::GET, "/getport") => {
+                let (reply, answer) = oneshot::channel();
+                let query = request.uri.query().unwrap_or_default().into();
+                let authorization = request
+                    .headers
+                    .get(AUTHORIZATION)
+                    .map(|it| it.as_bytes().into())
+                    .unwrap_or_default();
+                let _ = self
+                    .requests
+                    .send(Request::GetPort(Question { query, authorization, reply }))
+                    .await;
+                answer
+                    .await
+                    .unwrap_or(refusal(StatusCode::SERVICE_UNAVAILABLE, "Doorman is stopping"))
+            }
+            (_, "/getport") => refusal(StatusCode::METHOD_NOT_ALLOWED, "only GET is served"),
+            _ => refusal(StatusCode::NOT_FOUND, "only /getport is served"),
+        };
+        let mut response = respond(status, "application/json", format!("{body}\n"));
+        if status == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
     }
 
     async fn render_status(

@@ -2,6 +2,7 @@
 //!
 //! It is also the body of `/api/status`, whose fields are a public interface.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,8 @@ pub struct Status {
     pub pools: Vec<PoolStatus>,
     pub clusters: Vec<ClusterStatus>,
     pub drains: Vec<String>,
+    /// Where there is an election or the port service.
+    pub edge: Option<EdgeStatus>,
     #[serde(skip)]
     pub stats: Vec<Arc<Stats>>,
 }
@@ -100,4 +103,23 @@ pub struct ClusterStatus {
     pub nodes: usize,
     pub view_age_seconds: f64,
     pub trouble: Option<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EdgeStatus {
+    pub leader: bool,
+    pub trouble: Option<String>,
+    /// Those that are served, but that this host does not hold.
+    pub missing_addresses: Vec<IpAddr>,
+    pub objects: Vec<ObjectStatus>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct ObjectStatus {
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+    pub addresses: Vec<IpAddr>,
+    pub problems: Vec<String>,
 }

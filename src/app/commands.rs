@@ -11,6 +11,7 @@ use super::memory::Briefing;
 use super::shutdown::Shutdown;
 use super::{App, CONTROL_SOCKET, Dialect, STATE_LOCK, assign_clusters};
 use crate::admin::control::Command;
+use crate::cluster::HOME;
 use crate::handover::{self, Bequest, Occasion, Successor};
 use crate::plan::{Plan, Problem};
 use crate::proxy::Growth;
@@ -74,6 +75,7 @@ impl App {
         let outcome = self.origin.load(true).and_then(|plan| {
             let has_members = |name: &str| {
                 self.pools.iter().any(|pool| *pool.plan.name == *name && !pool.members.is_empty())
+                    || (name == HOME && self.home.link.is_some())
             };
             let assignment = assign_clusters(&mut self.chooser, &plan, has_members)?;
             self.apply(plan, assignment, Growth::Now)

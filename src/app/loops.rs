@@ -32,6 +32,11 @@ impl OwnListeners {
         std::mem::replace(&mut self.host_addresses, addresses) != self.host_addresses
     }
 
+    /// Whether an address is this host's.
+    pub fn holds(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.host_addresses.contains(&ip)
+    }
+
     /// The listener that traffic to `address`, at any of `ports`, would arrive at, and its pools.
     pub fn catching(
         &self,
@@ -45,7 +50,7 @@ impl OwnListeners {
                 let ip = match address.ip() {
                     IpAddr::V4(ip) if ip.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
                     IpAddr::V6(ip) if ip.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
-                    ip if ip.is_loopback() || self.host_addresses.contains(&ip) => ip,
+                    ip if self.holds(ip) => ip,
                     _ => return None,
                 };
                 Bind::Inet {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::drains::Drains;
 use super::pools::Pools;
-use crate::cluster::{Assignment, Node};
+use crate::cluster::{Assignment, HOME, Node, Snapshot};
 use crate::discovery::{Discovery, Member};
 use crate::health::Verdict;
 use crate::plan::{Address, HostPort, Plan, Protocol, Role, Weight};
@@ -24,6 +24,22 @@ pub struct Memory {
     version: u32,
     pools: BTreeMap<Arc<str>, KnownPool>,
     pub drains: Drains,
+    /// Lets a leader carry on after a restart or an upgrade.
+    #[serde(default = "new_instance")]
+    instance: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    home: Option<KnownHome>,
+}
+
+/// The Services and Ingresses that were being served.
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+struct KnownHome {
+    cluster: String,
+    objects: Snapshot,
+}
+
+fn new_instance() -> String {
+    format!("{:016x}", fastrand::u64(..))
 }
 
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
@@ -48,7 +64,13 @@ struct KnownMember {
 
 impl Default for Memory {
     fn default() -> Self {
-        Self { version: VERSION, pools: BTreeMap::new(), drains: Drains::default() }
+        Self {
+            version: VERSION,
+            pools: BTreeMap::new(),
+            drains: Drains::default(),
+            instance: new_instance(),
+            home: None,
+        }
     }
 }
 
@@ -69,7 +91,13 @@ impl Memory {
     }
 
     /// A pool whose kubeconfig is missing keeps the cluster that it had `before`.
-    pub fn of(pools: &Pools, discovery: &Discovery, drains: &Drains, before: &Self) -> Self {
+    pub fn of(
+        pools: &Pools,
+        discovery: &Discovery,
+        drains: &Drains,
+        objects: &Snapshot,
+        before: &Self,
+    ) -> Self {
         let known = |member: &Member| KnownMember {
             name: member.name.clone(),
             address: member.address.clone(),
@@ -86,11 +114,36 @@ impl Memory {
             let cluster = cluster.or_else(|| before.pools.get(&name)?.cluster.clone());
             (name, KnownPool { cluster, members: pool.members.iter().map(known).collect() })
         });
-        Self { version: VERSION, pools: pools.collect(), drains: drains.clone() }
+        let cluster = discovery.home().map(|watch| watch.link.cluster.id.clone());
+        let cluster = cluster.or_else(|| Some(before.home.as_ref()?.cluster.clone()));
+        let home = cluster.map(|cluster| KnownHome { cluster, objects: objects.clone() });
+        Self {
+            version: VERSION,
+            pools: pools.collect(),
+            drains: drains.clone(),
+            instance: before.instance.clone(),
+            home,
+        }
+    }
+
+    /// What this instance is called in an election. The host's name keeps cloned disks apart.
+    pub fn identity(&self) -> String {
+        format!("{}_{}", rustix::system::uname().nodename().to_string_lossy(), self.instance)
+    }
+
+    /// The objects last served, unless they were another cluster's.
+    pub fn objects(&self, assignment: &Assignment) -> Snapshot {
+        let is_other = |home: &&KnownHome| matches!(assignment.get(HOME), Some(Ok(cluster)) if cluster.id != home.cluster);
+        self.home
+            .as_ref()
+            .filter(|home| !is_other(home))
+            .map(|home| home.objects.clone())
+            .unwrap_or_default()
     }
 
     pub fn has_members_of(&self, pool: &str) -> bool {
         self.pools.get(pool).is_some_and(|known| !known.members.is_empty())
+            || (pool == HOME && self.home.is_some())
     }
 
     /// Gives each pool its last members, unless it is now meant for another cluster.

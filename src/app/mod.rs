@@ -2,6 +2,7 @@
 //!
 //! It is one task on one thread, so nothing here needs a lock.
 
+mod apply;
 mod commands;
 mod config_watch;
 mod drains;
@@ -42,12 +43,12 @@ use self::shutdown::Shutdown;
 use self::state_dir::StateDir;
 use crate::admin::control::{self, Command};
 use crate::admin::{Admin, Request};
-use crate::cluster::{Assignment, Chooser};
+use crate::cluster::{Assignment, Chooser, HOME, Home};
 use crate::discovery::Discovery;
+use crate::edge::Edge;
 use crate::handover::{Master, Successor};
 use crate::plan::{Plan, Problem};
-use crate::proxy::{Growth, Proxy, Sockets};
-use crate::telemetry::log::Outlets;
+use crate::proxy::{Proxy, Sockets};
 use crate::telemetry::output::{self, Sink};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -107,12 +108,11 @@ pub fn assign_clusters(
     has_members: impl Fn(&str) -> bool,
 ) -> Result<Assignment, Problem> {
     let assignment = chooser.assign(plan)?;
-    let waiting = plan
-        .pools
-        .iter()
-        .filter_map(|pool| Some((pool, assignment.get(&pool.name)?.as_ref().err()?)));
+    let users =
+        plan.pools.iter().map(|pool| (&*pool.name, !pool.fixed.is_empty())).chain([(HOME, false)]);
+    let waiting = users.filter_map(|user| Some((user, assignment.get(user.0)?.as_ref().err()?)));
     if let Some((_, problem)) = waiting.clone().next() {
-        if waiting.clone().all(|(pool, _)| pool.fixed.is_empty() && !has_members(&pool.name)) {
+        if waiting.clone().all(|((name, has_fixed), _)| !has_fixed && !has_members(name)) {
             return Err(problem.clone());
         }
         tracing::warn!("{}; serving the members known so far until there is one", problem.message);
@@ -123,8 +123,13 @@ pub fn assign_clusters(
 pub struct App {
     origin: Box<dyn Origin>,
     config_watch: ConfigWatch,
+    /// The config's.
     plan: Plan,
+    /// The same, with what the cluster's objects add.
+    served: Plan,
 
+    home: Home,
+    edge: Edge,
     chooser: Chooser,
     discovery: Discovery,
     pools: Pools,
@@ -158,6 +163,7 @@ impl App {
 
     pub async fn run(mut self) -> Result<(), Problem> {
         let (changed, alarm) = (self.discovery.changed.clone(), self.pools.alarm.clone());
+        let objects_changed = self.home.changed.clone();
         let [mut tick, mut quick_tick] = [TICK, QUICK_TICK].map(interval);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         quick_tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -169,6 +175,7 @@ impl App {
                 OptionFuture::from(self.upgrade.as_mut().map(|upgrade| &mut upgrade.handover));
             tokio::select! {
                 () = changed.notified() => self.refresh(),
+                () = objects_changed.notified(), if steady => self.apply_objects(),
                 () = alarm.notified() => self.rank_due = self.rank_due.into_iter().chain([self.ranked + RANK_GAP]).min(),
                 Some(()) = rank_due => self.rank(),
                 Some(request) = self.requests.recv() => self.answer(request).await,
@@ -207,6 +214,7 @@ impl App {
         }
         self.proxy.workers.stop();
         self.save().await;
+        OptionFuture::from(self.home.leader.as_ref().map(|leader| leader.resign())).await;
         self.traces.iter_mut().for_each(Traces::remove);
         tracing::info!("stopped");
         Ok(())
@@ -232,32 +240,6 @@ impl App {
         self.signals.forward(successor);
     }
 
-    /// All or nothing: opening logs and binding are all that can fail, and they come first.
-    fn apply(&mut self, plan: Plan, assignment: Assignment, growth: Growth) -> Result<(), Problem> {
-        self.proxy.open_logs(&plan)?;
-        let outlets =
-            Outlets::open(&plan.logs).map_err(|(sink, error)| unopened_log(&sink, &error))?;
-        self.sockets = self.sockets.for_plan(&plan, self.proxy.threads(), growth)?;
-
-        outlets.install();
-        self.traces.iter_mut().for_each(|traces| traces.follow(&plan));
-        self.discovery.follow(&plan, assignment);
-        self.pools.own.set(&plan.listeners);
-        self.pools.replan(&plan.pools);
-        self.refresh();
-        self.proxy.serve(&plan, &self.sockets, |target| self.pools.balancer(target));
-        self.admin.serve(&plan.admin, &self.sockets);
-        self.plan = plan;
-        Ok(())
-    }
-
-    fn refresh(&mut self) {
-        self.pools.refresh(&self.discovery);
-        self.rank();
-        self.admin.set_ready(self.pools.can_serve() && self.shutdown.is_none());
-        self.memory_is_stale = true;
-    }
-
     fn rank(&mut self) {
         self.rank_due = self.pools.rank(&self.drains);
         self.ranked = Instant::now();
@@ -274,7 +256,10 @@ impl App {
         if self.discovery.lacks_a_kubeconfig()
             && let Ok(assignment) = self.chooser.assign(&self.plan)
         {
-            self.discovery.follow(&self.plan, assignment);
+            self.follow(assignment);
+        }
+        if !self.edge.unbound.is_empty() {
+            self.apply_objects();
         }
         if self.upgrade.is_none() {
             self.remember();
@@ -283,7 +268,13 @@ impl App {
 
     fn remember(&mut self) {
         if std::mem::take(&mut self.memory_is_stale) {
-            let memory = Memory::of(&self.pools, &self.discovery, &self.drains, &self.memory);
+            let memory = Memory::of(
+                &self.pools,
+                &self.discovery,
+                &self.drains,
+                &self.edge.sources,
+                &self.memory,
+            );
             if let Some(state_dir) = &self.state_dir {
                 state_dir.remember(&memory);
             }
@@ -300,6 +291,7 @@ impl App {
     async fn answer(&mut self, request: Request) {
         match request {
             Request::Status(reply) => drop(reply.send(self.status())),
+            Request::GetPort(question) => self.edge.get_port(question, &self.served, &self.home),
             Request::Command(command, reply) => self.obey(command, Some(reply)).await,
         }
     }

@@ -73,6 +73,12 @@ impl Placed {
         bans.min_by_key(|ban| ban.map(|(_, left)| left))?
     }
 
+    pub fn weight(&self, pool: &plan::Pool) -> plan::Weight {
+        let stated =
+            self.check.as_ref().filter(|_| pool.weighs_by_check).and_then(|check| check.weight());
+        stated.unwrap_or(self.member.weight)
+    }
+
     fn verdict(&self) -> Verdict {
         self.check.as_ref().map_or(Verdict::Up, |check| check.verdict())
     }

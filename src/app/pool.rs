@@ -269,7 +269,7 @@ impl Lane {
             tier.push(Entry {
                 backend: placed.backend.clone(),
                 own_port,
-                weight: placed.member.weight.get() * placed.ramp(plan, now).unwrap_or(RAMP_STEPS),
+                weight: placed.weight(plan).get() * placed.ramp(plan, now).unwrap_or(RAMP_STEPS),
                 max_active: plan.max_per_backend.unwrap_or(u32::MAX),
             });
         }

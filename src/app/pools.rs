@@ -182,9 +182,4 @@ impl Pools {
     pub fn is_resolving(&self) -> bool {
         self.planned().iter().any(|pool| pool.resolving)
     }
-
-    /// A cold cluster may be waiting for this very host, so one pool with a member is enough.
-    pub fn can_serve(&self) -> bool {
-        self.iter().any(|pool| !pool.members.is_empty()) || self.iter().all(|pool| pool.answered)
-    }
 }

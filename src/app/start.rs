@@ -13,8 +13,9 @@ use super::pools::Pools;
 use super::state_dir::StateDir;
 use super::{App, CONTROL_SOCKET, Conduct, STATE_LOCK, Setup, Signals, assign_clusters, commands};
 use crate::admin::{Admin, control};
-use crate::cluster::Chooser;
+use crate::cluster::{Chooser, Home};
 use crate::discovery::Discovery;
+use crate::edge::Edge;
 use crate::handover::{Inheritance, Occasion, Predecessor, Successor, locate_binary};
 use crate::plan::{Listener, Plan, Problem};
 use crate::proxy::{Growth, Proxy};
@@ -107,6 +108,9 @@ impl App {
         let mut app = Self {
             origin,
             plan: Plan::default(),
+            served: Plan::default(),
+            home: Home::default(),
+            edge: Edge::new(),
             chooser: Chooser::remembering(briefing.current_contexts.clone()),
             discovery: Discovery::new(),
             pools: Pools::new(),
@@ -132,7 +136,8 @@ impl App {
 
         let assignment =
             assign_clusters(&mut app.chooser, &plan, |pool| app.memory.has_members_of(pool))?;
-        app.memory.restore(&plan, &assignment, &mut app.pools);
+        app.home = Home::remembering(app.memory.objects(&assignment));
+        app.memory.restore(&app.with_objects(&plan).0, &assignment, &mut app.pools);
         app.pools.checks.inherit(briefing.verdicts());
         // Only root can add a socket to root's.
         app.apply(plan, assignment, if user.is_some() { Growth::Now } else { Growth::Later })?;
@@ -176,13 +181,13 @@ impl App {
         predecessor.take_over();
         self.proxy.workers.resume();
 
-        match self.sockets.for_plan(&self.plan, self.proxy.threads(), Growth::Now) {
+        match self.sockets.for_plan(&self.served, self.proxy.threads(), Growth::Now) {
             Ok(sockets) => self.sockets = sockets,
             Err(problem) => {
                 tracing::warn!("some workers have no socket of their own: {}", problem.message)
             }
         }
-        self.proxy.serve(&self.plan, &self.sockets, |target| self.pools.balancer(target));
+        self.proxy.serve(&self.served, &self.sockets, |target| self.pools.balancer(target));
         self.refresh();
         Ok(())
     }

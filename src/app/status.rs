@@ -1,17 +1,40 @@
 //! Describes the running state for the admin server and the command line.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::App;
 use super::placed::Placed;
 use super::pool::Pool;
 use crate::admin::status::{
-    BackendStatus, ClusterStatus, LeftOut, ListenerStatus, MemberStatus, PoolStatus, State, Status,
+    BackendStatus, ClusterStatus, EdgeStatus, LeftOut, ListenerStatus, MemberStatus, ObjectStatus,
+    PoolStatus, State, Status,
 };
 use crate::discovery::Discovery;
 use crate::plan::Protocol;
 
 impl App {
+    fn edge_status(&self) -> EdgeStatus {
+        let objects = self.edge.verdicts.iter().map(|verdict| ObjectStatus {
+            kind: verdict.kind.to_string(),
+            namespace: verdict.meta.namespace.clone(),
+            name: verdict.meta.name.clone(),
+            addresses: verdict.status.iter().map(|entrance| entrance.ip).collect(),
+            problems: verdict.problems.iter().map(|(_, message)| message.clone()).collect(),
+        });
+        let objects: Vec<_> = objects.collect();
+        let missing = objects
+            .iter()
+            .flat_map(|object| &object.addresses)
+            .filter(|&&ip| !self.pools.own.holds(ip));
+        let missing_addresses = missing.copied().collect::<BTreeSet<_>>().into_iter().collect();
+        EdgeStatus {
+            leader: self.home.leads(),
+            trouble: self.home.trouble(),
+            missing_addresses,
+            objects,
+        }
+    }
+
     pub(super) fn status(&self) -> Status {
         let listeners = self.proxy.listeners().iter().map(|listener| ListenerStatus {
             name: listener.stats.name.clone(),
@@ -43,6 +66,7 @@ impl App {
             listeners: listeners.collect(),
             pools: self.pools.iter().map(|pool| of_pool(pool, &self.discovery)).collect(),
             clusters: clusters.collect(),
+            edge: self.plan.home.as_ref().map(|_| self.edge_status()),
             drains: self.drains.describe(),
             stats: self.proxy.stats().cloned().collect(),
         }

@@ -69,7 +69,7 @@ fn start_backend(name: &'static str) -> io::Result<SocketAddr> {
     let address = listener.local_addr()?;
     let greet =
         async move |_| http::text(StatusCode::OK, format!("Hello from the {name} backend.\n"));
-    tokio::task::spawn_local(http::serve(Arc::new(listener.into()), greet));
+    tokio::task::spawn_local(http::serve(Arc::new(listener.into()), 64, greet));
     Ok(address)
 }
 

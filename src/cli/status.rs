@@ -43,6 +43,25 @@ fn render(status: &Status) -> String {
         [it.name.clone(), it.pools.join(", "), it.active.to_string(), it.total.to_string()]
     });
     out += &table(["LISTENER", "POOL", "OPEN", "TOTAL"], listeners);
+    if let Some(edge) = &status.edge {
+        out +=
+            &format!("\nThis instance {}.\n", if edge.leader { "leads" } else { "does not lead" });
+        out += &table(["TROUBLE"], edge.trouble.iter().map(|trouble| [trouble.clone()]));
+        out += &table(
+            ["ADDRESSES THAT THIS HOST LACKS"],
+            edge.missing_addresses.iter().map(|ip| [ip.to_string()]),
+        );
+        let objects = edge.objects.iter().map(|it| {
+            let addresses: Vec<_> = it.addresses.iter().map(ToString::to_string).collect();
+            [
+                it.kind.clone(),
+                format!("{}/{}", it.namespace, it.name),
+                addresses.join(", "),
+                it.problems.join("; "),
+            ]
+        });
+        out += &table(["KIND", "NAME", "ADDRESSES", "PROBLEMS"], objects);
+    }
     out.extend(status.pools.iter().map(pool));
     out + &table(["DRAINED BY HAND"], status.drains.iter().map(|drain| [drain.clone()]))
 }

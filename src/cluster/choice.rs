@@ -9,6 +9,9 @@ use super::Cluster;
 use super::kubeconfig::{Context, Failure, Loaded, list, no_such_context};
 use crate::plan::{ClusterChoice, Kubernetes, Place, Plan, Problem};
 
+/// Stands in an [`Assignment`] for the cluster that Doorman works in. No pool can have this name.
+pub const HOME: &str = "(services)";
+
 /// For each pool that selects nodes: its cluster, or why it has none yet.
 pub type Assignment = HashMap<Arc<str>, Result<Cluster, Problem>>;
 
@@ -39,7 +42,8 @@ impl Chooser {
     pub fn assign(&mut self, plan: &Plan) -> Result<Assignment, Problem> {
         let pools =
             plan.pools.iter().filter_map(|pool| Some((&pool.name, &pool.nodes.as_ref()?.cluster)));
-        let pools: Vec<_> = pools.collect();
+        let home = HOME.into();
+        let pools: Vec<_> = pools.chain(plan.home.iter().map(|choice| (&home, choice))).collect();
         if pools.is_empty() {
             return Ok(Assignment::new());
         }
@@ -104,6 +108,7 @@ impl Chooser {
         choice: &ClusterChoice,
     ) -> Result<Cluster, Failure> {
         let place = &choice.place;
+        let who = if pool == HOME { "the config".into() } else { format!("pool `{pool}`") };
         let mut contexts = match (&choice.kubeconfig, &choice.context) {
             (Some(file), Some(name)) => {
                 vec![Loaded::read(std::slice::from_ref(file), place)?.context(name, place)?]
@@ -126,7 +131,7 @@ impl Chooser {
         };
         let Some(id) = contexts.first().map(|context| context.cluster_id.clone()) else {
             let problem = Problem::new(format!(
-                "pool `{pool}` has no cluster: the kubeconfig has no current context"
+                "{who} has no cluster: the kubeconfig has no current context"
             ));
             return Err(problem
                 .at(place)
@@ -137,10 +142,10 @@ impl Chooser {
             let describe =
                 |context: &Context| format!("`{}` of {}", context.name, list(&context.files));
             let (one, other) = (describe(&contexts[0]), describe(other));
-            let problem = Problem::new(format!(
-                "pool `{pool}` could mean several clusters: {one}, or {other}"
-            ));
-            let hint = "say which, with `cluster: {context: NAME}` or `cluster: {kubeconfig: FILE}` in the pool";
+            let problem =
+                Problem::new(format!("{who} could mean several clusters: {one}, or {other}"));
+            let hint =
+                "say which, with `cluster: {context: NAME}` or `cluster: {kubeconfig: FILE}` there";
             return Err(problem.at(place).hint(hint).into());
         }
         for spare in offer.contexts.iter().filter(|context| context.cluster_id == id) {

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use super::{Cluster, Context};
 
+const CALL_TIMEOUT: Duration = Duration::from_secs(8);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Building a client runs the context's credential plugin, if it has one.
 const BUILD_TIMEOUT: Duration = Duration::from_secs(30);
@@ -48,6 +49,29 @@ impl Link {
             self.client.replace(Some(client.clone()));
         }
         Ok(client)
+    }
+
+    /// Makes some requests, within a time limit. A failure that is not the server's answer to them
+    /// moves the link on.
+    pub async fn call<T>(
+        &self,
+        requests: impl AsyncFnOnce(Client) -> kube::Result<T>,
+    ) -> Result<T, String> {
+        let attempt = self.attempt();
+        let client = self.client().await?;
+        match timeout(CALL_TIMEOUT, requests(client)).await {
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(error)) => {
+                if !matches!(&error, kube::Error::Api(status) if status.code != 401) {
+                    self.give_up(attempt);
+                }
+                Err(describe(&error))
+            }
+            Err(_) => {
+                self.give_up(attempt);
+                Err("the API server does not answer".into())
+            }
+        }
     }
 
     /// A client for the API server at `address`. It sends credentials only if that server's
@@ -99,7 +123,7 @@ pub fn describe(error: &kube::Error) -> String {
             "the API server rejects the credentials (401 Unauthorized)".into()
         }
         kube::Error::Api(status) if status.code == 403 => {
-            format!("{}; grant it as config/rbac.yaml does", status.message)
+            format!("{}; grant it as the rbac files in config/ do", status.message)
         }
         kube::Error::Api(status) => {
             format!("the API server answers {}: {}", status.code, status.message)

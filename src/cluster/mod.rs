@@ -1,17 +1,38 @@
 //! The way to the Kubernetes API: kubeconfigs, clients, and watches that outlast trouble.
 
 mod choice;
+mod home;
 mod keepsake;
 mod kubeconfig;
+mod leader;
+pub mod ledger;
 mod link;
 mod node;
+pub mod objects;
 mod watch;
 
-pub use choice::{Assignment, Chooser};
+use kube::api::ObjectMeta;
+
+pub use choice::{Assignment, Chooser, HOME};
+pub use home::{Home, Objects, Snapshot};
 pub use kubeconfig::Context;
+pub use leader::Term;
 pub use link::Link;
 pub use node::Node;
 pub use watch::Watch;
+
+/// The version of all that Doorman writes into the cluster.
+pub const WRITTEN_VERSION: &str = "1";
+
+/// For an object that Doorman creates.
+pub fn written_meta(name: &str) -> ObjectMeta {
+    let version = (format!("{}version", objects::DOMAIN), WRITTEN_VERSION.into());
+    ObjectMeta {
+        name: Some(name.into()),
+        annotations: Some([version].into()),
+        ..ObjectMeta::default()
+    }
+}
 
 /// A cluster, and the contexts that lead to it in order of preference.
 #[derive(Clone, Debug, PartialEq)]

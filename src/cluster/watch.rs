@@ -64,6 +64,17 @@ pub struct Watch<T> {
 impl<T: Watched> Watch<T> {
     /// Starts from the objects last `known`, and rings `changed` at each change.
     pub fn start(link: Rc<Link>, known: BTreeMap<Arc<str>, Arc<T>>, changed: Rc<Notify>) -> Self {
+        Self::start_at(link, T::url_path(), None, known, changed)
+    }
+
+    /// The same, for the objects at `path` that a field selector picks.
+    pub fn start_at(
+        link: Rc<Link>,
+        path: String,
+        fields: Option<String>,
+        known: BTreeMap<Arc<str>, Arc<T>>,
+        changed: Rc<Notify>,
+    ) -> Self {
         let view = Rc::new(RefCell::new(View {
             objects: known,
             confirmed: None,
@@ -75,7 +86,8 @@ impl<T: Watched> Watch<T> {
             link: link.clone(),
             view: view.clone(),
             changed,
-            api: Request::new(T::url_path()),
+            api: Request::new(path),
+            fields,
         };
         Self {
             link,
@@ -117,6 +129,7 @@ struct Watcher<T> {
     view: Rc<RefCell<View<T>>>,
     changed: Rc<Notify>,
     api: Request,
+    fields: Option<String>,
 }
 
 impl<T: Watched> Watcher<T> {
@@ -170,7 +183,8 @@ impl<T: Watched> Watcher<T> {
     }
 
     async fn page(&self, client: &Client, params: &ListParams) -> Result<Page<T::Wire>, Error> {
-        Ok(timeout(REQUEST_TIMEOUT, client.request(self.api.list(params)?)).await??)
+        let params = ListParams { field_selector: self.fields.clone(), ..params.clone() };
+        Ok(timeout(REQUEST_TIMEOUT, client.request(self.api.list(&params)?)).await??)
     }
 
     /// Replaces the view, and returns the version to watch from.
@@ -211,8 +225,11 @@ impl<T: Watched> Watcher<T> {
     }
 
     async fn watch(&self, client: &Client, version: &mut String) -> Result<(), Error> {
-        let request =
-            self.api.watch(&WatchParams::default().timeout(CYCLE.as_secs() as u32), version)?;
+        let request = self.api.watch(
+            &WatchParams { field_selector: self.fields.clone(), ..WatchParams::default() }
+                .timeout(CYCLE.as_secs() as u32),
+            version,
+        )?;
         // Not `request_events`, which hides a refusal until the stream is read.
         let mut events = pin!(client.request_stream(request).await?.lines());
         self.note_watching();

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Deserializer};
 
 use super::de::At;
+use super::edge;
 use super::values::{
     Count, DnsServer, LabelText, ListenAddress, NamePattern, Parsed, PoolName, Rate, Sender,
     ServerName, Span, UrlPath, Wait,
@@ -28,6 +29,13 @@ pub struct File {
     pub shutdown_timeout: Option<Parsed<Wait>>,
     pub max_connections: Option<Parsed<Count>>,
     pub access_log: Option<AccessLog>,
+    pub cluster: At<Cluster>,
+    #[serde(deserialize_with = "present")]
+    pub services: Option<At<edge::Services>>,
+    #[serde(deserialize_with = "present")]
+    pub port_service: Option<At<edge::PortService>>,
+    #[serde(deserialize_with = "present")]
+    pub leader_election: Option<At<edge::Election>>,
     #[serde(deserialize_with = "present")]
     pub node_pools: Option<At<Option<Vec<At<Pool>>>>>,
 }

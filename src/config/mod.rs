@@ -2,6 +2,7 @@
 
 mod access_log;
 mod de;
+mod edge;
 mod file;
 mod health;
 mod pools;
@@ -21,9 +22,12 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use self::de::At;
 use self::file::File;
 use self::tree::Value;
-use crate::plan::{AdminListener, AdminScope, Bind, Kubernetes, Place, Plan, Problem, Source};
+use crate::plan::{
+    AdminListener, AdminScope, Bind, ClusterChoice, Kubernetes, Place, Plan, Problem, Source,
+};
 
 const DEFAULT_PATHS: [&str; 2] = ["/etc/doorman/doorman.yaml", "/etc/nginx/doorman.yaml"];
 const DEFAULT_ADMIN_PORT: u16 = 9190;
@@ -67,6 +71,9 @@ fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
     };
     let (pools_source, pools) = match file.node_pools.take() {
         Some(pools) => (source.clone(), pools),
+        None if file.services.is_some() || file.port_service.is_some() => {
+            (source.clone(), At { offset: 0, value: Some(Vec::new()) })
+        }
         None => (defaults(), read(&defaults())?.node_pools.unwrap_or_default()),
     };
     let pools = pools.value.ok_or_else(|| {
@@ -81,6 +88,17 @@ fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
     plan.listeners = sharing::join(plan.listeners)?;
 
     plan.admin = admin_listeners(source, &mut file);
+    plan.services = file.services.map(|entry| edge::services(source, entry)).transpose()?;
+    file.port_service.map_or(Ok(()), |entry| edge::port_service(source, entry, &mut plan))?;
+    plan.election = file.leader_election.map(|entry| edge::election(source, entry)).transpose()?;
+    if plan.services.is_some() {
+        plan.election.get_or_insert_default();
+    }
+    plan.home = (plan.watches_services() || plan.election.is_some()).then(|| ClusterChoice {
+        context: file.cluster.value.context,
+        kubeconfig: file.cluster.value.kubeconfig.map(|path| beside(source, &path)),
+        place: source.place(file.cluster.offset),
+    });
     plan.dns_servers = file.dns.servers.into_iter().map(|server| server.0.0).collect();
     let kubeconfigs = file.kubernetes.kubeconfig_paths.into_iter();
     let contexts = file.kubernetes.contexts.into_iter();

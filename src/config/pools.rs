@@ -27,6 +27,7 @@ pub fn lower(
         destinations: Vec::new(),
         balance: entry.balance.unwrap_or_default(),
         method: None,
+        weighs_by_check: false,
         proxy_protocol: entry.proxy_protocol,
         checking: health::checking(source, &entry.health_check)?,
         ejection: health::ejection(&entry.ejection),

@@ -126,6 +126,7 @@ impl Ports<'_> {
         let rate = |rate: &Parsed<Rate>| Text::literal(rate.0.0.to_string());
         let entry = self.entry;
         let usual = Route::new(Action::Pool(Target {
+            ports: None,
             pool: self.pool.name.clone(),
             destination: Destination { protocol, ports },
             key: None,

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 pub use roster::{Member, Roster};
 
 use self::names::{Names, Way};
-use crate::cluster::{Assignment, Cluster, Link, Node, Watch};
+use crate::cluster::{Assignment, Cluster, HOME, Link, Node, Watch};
 use crate::plan::{Plan, Pool};
 
 pub struct Discovery {
@@ -44,9 +44,8 @@ impl Discovery {
             }
         }
         let mut wanted: HashMap<&str, Cluster> = HashMap::new();
-        for cluster in
-            plan.pools.iter().filter_map(|pool| assignment.get(&pool.name)?.as_ref().ok())
-        {
+        let users = plan.pools.iter().map(|pool| &*pool.name).chain([HOME]);
+        for cluster in users.filter_map(|name| assignment.get(name)?.as_ref().ok()) {
             let contexts =
                 &mut wanted.entry(&cluster.id).or_insert_with(|| cluster.clone()).contexts;
             let more: Vec<_> =
@@ -77,8 +76,17 @@ impl Discovery {
         self.watches.values()
     }
 
+    /// A pool that selects nodes and is not in the config is an object's, and in its cluster.
     pub fn watch_of(&self, pool: &Pool) -> Option<&Watch<Node>> {
-        self.watches.get(&self.assignment.get(&pool.name)?.as_ref().ok()?.id)
+        match self.assignment.get(&pool.name) {
+            Some(cluster) => self.watches.get(&cluster.as_ref().ok()?.id),
+            None => pool.nodes.as_ref().and(self.home()),
+        }
+    }
+
+    /// Of the cluster that Doorman works in.
+    pub fn home(&self) -> Option<&Watch<Node>> {
+        self.watches.get(&self.assignment.get(HOME)?.as_ref().ok()?.id)
     }
 
     /// Where there is no news yet, of a cluster or a name, the `last` members stand.

@@ -18,7 +18,7 @@ pub use verdict::Verdict;
 use self::probe::{Failure, Prober};
 use self::verdict::Record;
 use crate::cluster::Link;
-use crate::plan::{Probe, Schedule};
+use crate::plan::{Probe, Schedule, Weight};
 
 /// Each holds a descriptor, out of those that are kept back from clients.
 const MAX_PROBES_AT_ONCE: usize = 256;
@@ -43,10 +43,16 @@ struct State {
     record: RefCell<Record>,
     /// By how much the interval is lengthened.
     stretch: Cell<f64>,
+    weight: Cell<Option<Weight>>,
     link: RefCell<Option<Rc<Link>>>,
 }
 
 impl Check {
+    /// What the backend last said that its weight is.
+    pub fn weight(&self) -> Option<Weight> {
+        self.state.weight.get()
+    }
+
     pub fn verdict(&self) -> Verdict {
         self.state.record.borrow().verdict.clone()
     }
@@ -85,6 +91,7 @@ impl Checks {
                 schedule,
                 record: record.into(),
                 stretch: Cell::new(1.0),
+                weight: None.into(),
                 link: None.into(),
             });
             let task = run(
@@ -141,7 +148,10 @@ async fn run(mut prober: Prober, state: Rc<State>, slots: Rc<Semaphore>, alarm: 
             }
         };
         drop(slot);
-        if result.is_some_and(|result| state.record.borrow_mut().note(result, &schedule)) {
+        let reweighed = state.weight.replace(prober.weight) != prober.weight;
+        if result.is_some_and(|result| state.record.borrow_mut().note(result, &schedule))
+            || reweighed
+        {
             alarm.notify_one();
         }
         sleep_until(started + schedule.interval.mul_f64(state.stretch.get() * jitter)).await;

@@ -16,10 +16,11 @@ use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
 
 use crate::cluster::Link;
-use crate::plan::{Address, Host, HostPort, Probe, ProbeKind, Protocol, ProxyVersion};
+use crate::plan::{Address, Host, HostPort, Probe, ProbeKind, Protocol, ProxyVersion, Weight};
 use crate::proxy::{ConnectError, header, sharpen};
 use crate::tls;
 
+const WEIGHT_HEADER: &str = "x-load-balancing-endpoint-weight";
 const MAX_BODY_BYTES: usize = 64 << 10;
 /// How soon credentials that did not get through are tried again.
 const SIGN_IN_PAUSE: Duration = Duration::from_secs(30);
@@ -41,6 +42,8 @@ impl From<io::Error> for Failure {
 
 pub struct Prober {
     pub probe: Probe,
+    /// How many pods the last answer said that the node has.
+    pub weight: Option<Weight>,
     /// For an API server that answers only to those who sign in, as k3s's does.
     signed_in: Option<Box<kube::Client>>,
     next_sign_in: Instant,
@@ -48,7 +51,7 @@ pub struct Prober {
 
 impl Prober {
     pub fn new(probe: Probe) -> Self {
-        Self { probe, signed_in: None, next_sign_in: Instant::now() }
+        Self { probe, weight: None, signed_in: None, next_sign_in: Instant::now() }
     }
 
     pub async fn ask(&mut self, link: Option<Rc<Link>>) -> Result<(), Failure> {
@@ -122,7 +125,7 @@ impl Prober {
         .map_err(io::Error::other)
     }
 
-    async fn get(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<StatusCode> {
+    async fn get(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<StatusCode> {
         let address =
             self.probe.address.inet().map_or("localhost".into(), |address| address.to_string());
         let request = Request::get(self.probe.path())
@@ -137,6 +140,10 @@ impl Prober {
         let exchange = async move {
             let response = sender.send_request(request).await?;
             let status = response.status();
+            self.weight = response
+                .headers()
+                .get(WEIGHT_HEADER)
+                .and_then(|value| value.to_str().ok()?.parse().ok());
             // Closing on an unread body would reset the connection, which servers log.
             let _ = Limited::new(response.into_body(), MAX_BODY_BYTES).collect().await;
             Ok::<_, hyper::Error>(status)

@@ -57,6 +57,8 @@ pub struct SocketOptions {
     pub receive_buffer: Option<usize>,
     pub send_buffer: Option<usize>,
     pub keepalive: Keepalive,
+    /// The host need not hold the address yet, and a failure to bind is this listener's alone.
+    pub optional: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

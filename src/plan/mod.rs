@@ -4,6 +4,7 @@
 
 mod access;
 mod address;
+mod edge;
 mod health;
 mod intake;
 mod listener;
@@ -28,6 +29,7 @@ use tracing::Level;
 use crate::telemetry::output::Sink;
 pub use access::{Access, Network};
 pub use address::{Address, Host, HostPort};
+pub use edge::{Election, PortService, Services};
 pub use health::{Checking, Ejection, Probe, ProbeKind, Schedule};
 pub use intake::{Intake, Keepalive, KeyLimit, Preread, ProxyHeader, SocketOptions};
 pub use listener::{Bind, Listener, Protocol};
@@ -58,6 +60,11 @@ pub struct Plan {
     pub watch_config: bool,
     /// Where Doorman's own log goes, and from which level; stderr if empty.
     pub logs: Vec<(Sink, Level)>,
+    /// The cluster that Doorman works in, if it does more there than read nodes for its pools.
+    pub home: Option<ClusterChoice>,
+    pub election: Option<Election>,
+    pub services: Option<Services>,
+    pub port_service: Option<PortService>,
     pub pools: Vec<Pool>,
     pub listeners: Vec<Listener>,
 }
@@ -83,9 +90,14 @@ pub enum AdminScope {
     Health,
     Metrics,
     HealthAndMetrics,
+    PortService,
 }
 
 impl Plan {
+    pub fn watches_services(&self) -> bool {
+        self.services.is_some() || self.port_service.is_some()
+    }
+
     /// Refuses two pools of one name, and two listeners that want one port.
     pub fn validate(&self) -> Result<(), Problem> {
         let mut names = HashMap::new();

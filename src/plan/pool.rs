@@ -29,6 +29,8 @@ pub struct Pool {
     /// Its checks open with a PROXY header, as its connections do.
     pub proxy_protocol: Option<ProxyVersion>,
     pub checking: Option<Checking>,
+    /// A check's answer says how many pods the node has, as kube-proxy's does.
+    pub weighs_by_check: bool,
     pub ejection: Option<Ejection>,
     pub slow_start: Option<Duration>,
     pub max_per_backend: Option<u32>,
@@ -49,6 +51,7 @@ impl Pool {
             method: None,
             proxy_protocol: None,
             checking: None,
+            weighs_by_check: false,
             ejection: None,
             slow_start: None,
             max_per_backend: None,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::text::{Escape, Text};
-use super::{Destination, Pattern, Resolver, Shared};
+use super::{Destination, Pattern, PortRange, Resolver, Shared};
 use crate::telemetry::output::Sink;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -99,6 +99,8 @@ pub enum Action {
 pub struct Target {
     pub pool: Arc<str>,
     pub destination: Destination,
+    /// In the place of the destination's, for routes that share a table but not a port.
+    pub ports: Option<PortRange>,
     /// What a pool that hashes a key of its own hashes.
     pub key: Option<Text>,
 }
@@ -152,16 +154,16 @@ pub struct AccessLog {
 impl Target {
     /// The backend's port for a client that came to the listener's port at `offset`.
     pub fn port_at(&self, offset: u16) -> Option<u16> {
-        self.destination.ports.map(|ports| ports.at(offset))
+        self.ports.or(self.destination.ports).map(|ports| ports.at(offset))
     }
 }
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Pool(Target { pool, destination, .. }) => {
+            Self::Pool(Target { pool, destination, ports, .. }) => {
                 write!(f, "pool {pool}")?;
-                destination.ports.map_or(Ok(()), |ports| write!(f, ", port {ports}"))
+                ports.or(destination.ports).map_or(Ok(()), |ports| write!(f, ", port {ports}"))
             }
             Self::Computed(_) => f.write_str("an address worked out for each client"),
             Self::Return(_) => f.write_str("a fixed reply"),

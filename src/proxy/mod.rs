@@ -205,6 +205,7 @@ impl Proxy {
         }
         let protocol = record.protocol();
         let target = Target {
+            ports: None,
             pool: record.pool.clone(),
             destination: Destination { protocol, ports: None },
             key: None,

@@ -37,23 +37,27 @@ pub enum Growth {
 
 /// Listening sockets, by the single port or path that they are bound to.
 #[derive(Clone, Default)]
-pub struct Sockets(HashMap<(Protocol, Bind), Vec<Arc<Socket>>>);
+pub struct Sockets {
+    groups: HashMap<(Protocol, Bind), Vec<Arc<Socket>>>,
+    /// Why each optional listener that has no socket has none.
+    pub refused: HashMap<(Protocol, Bind), String>,
+}
 
 impl Sockets {
     pub fn at(&self, protocol: Protocol, bind: Bind) -> &[Arc<Socket>] {
-        self.0.get(&(protocol, bind)).map_or(&[], Vec::as_slice)
+        self.groups.get(&(protocol, bind)).map_or(&[], Vec::as_slice)
     }
 
     /// Every socket, those of one port in the order in which they joined it.
     pub fn iter(&self) -> impl Iterator<Item = (Protocol, &Bind, &Arc<Socket>)> {
-        self.0.iter().flat_map(|((protocol, bind), group)| {
+        self.groups.iter().flat_map(|((protocol, bind), group)| {
             group.iter().map(move |socket| (*protocol, bind, socket))
         })
     }
 
     /// Takes on a socket that an earlier process bound.
     pub fn inherit(&mut self, protocol: Protocol, bind: Bind, socket: Arc<Socket>) {
-        self.0.entry((protocol, bind)).or_default().push(socket);
+        self.groups.entry((protocol, bind)).or_default().push(socket);
     }
 
     /// The sockets that `plan` needs: those already held, and new ones. Changes nothing that runs.
@@ -74,15 +78,20 @@ impl Sockets {
         let usual = SocketOptions::default();
         let admin =
             plan.admin.iter().map(|admin| (Protocol::Tcp, &admin.bind, &admin.place, &usual, 1));
-        let mut next = HashMap::new();
+        let mut next = Self::default();
         for (protocol, binds, place, options, size) in proxied.chain(admin) {
             for bind in binds.split() {
                 let group = self.group(protocol, &bind, options, size, growth);
-                let group = group.map_err(|error| refusal(protocol, &bind, place, &error))?;
-                next.insert((protocol, bind), group);
+                match group.map_err(|error| refusal(protocol, &bind, place, &error)) {
+                    Ok(group) => drop(next.groups.insert((protocol, bind), group)),
+                    Err(problem) if options.optional => {
+                        drop(next.refused.insert((protocol, bind), problem.message))
+                    }
+                    Err(problem) => return Err(problem),
+                }
             }
         }
-        Ok(Self(next))
+        Ok(next)
     }
 
     fn group(
@@ -100,7 +109,9 @@ impl Sockets {
         while !settled && group.len() < size {
             group.push(Arc::new(match listen(protocol, bind, options, !group.is_empty()) {
                 // The listener is moving, as from all of the host's addresses to one of them.
-                Err(error) if error.kind() == ErrorKind::AddrInUse && self.0.keys().any(ours) => {
+                Err(error)
+                    if error.kind() == ErrorKind::AddrInUse && self.groups.keys().any(ours) =>
+                {
                     listen(protocol, bind, options, true)?
                 }
                 socket => socket?,
@@ -131,6 +142,13 @@ fn listen(
     };
     if bound.is_ipv6() {
         socket.set_only_v6(ip.is_some())?;
+    }
+    if options.optional {
+        if bound.is_ipv6() {
+            socket.set_freebind_v6(true)?
+        } else {
+            socket.set_freebind_v4(true)?
+        }
     }
     // A group's first socket binds without SO_REUSEPORT, so that it fails if anyone has the port
     // instead of sharing it in silence. It lets the rest of the group join afterwards.

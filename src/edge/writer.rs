@@ -1,0 +1,276 @@
+//! The leader's half: writes verdicts into the cluster. An object that is as it should be is left alone.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::{Api, Patch, PatchParams, PostParams};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::verdict::{Kind, Reason, Verdict};
+use crate::cluster::objects::{DOMAIN, Entrance, FINALIZER};
+use crate::cluster::{self, Link, Term, WRITTEN_VERSION, ledger};
+
+const WRITES_AT_ONCE: usize = 8;
+/// A round is cut short after this many objects, so that it never works long from an old view.
+const OBJECTS_PER_ROUND: usize = 64;
+/// How long a write may take to come back through the watch before it is made again.
+const ECHO: Duration = Duration::from_secs(5);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+const MAX_EVENTS_PER_OBJECT: usize = 16;
+
+/// What the cluster should say, and the means to make it so.
+pub struct Orders {
+    pub link: Rc<Link>,
+    pub term: Term,
+    pub class: String,
+    pub verdicts: Rc<[Verdict]>,
+    pub claims: BTreeMap<String, String>,
+    pub hosts_at: (String, String),
+}
+
+/// What has been done for one object.
+#[derive(Default)]
+struct Done {
+    /// The id and status last written or tried, and until when that is not done again.
+    attempt: Option<(Option<String>, Vec<Entrance>, Instant)>,
+    failures: u32,
+    announced: HashSet<(Reason, String)>,
+}
+
+pub async fn run(mut orders: watch::Receiver<Option<Rc<Orders>>>) {
+    let mut done: HashMap<String, Done> = HashMap::new();
+    loop {
+        let current = orders.borrow_and_update().clone();
+        let more = match current.filter(|orders| orders.term.is_held()) {
+            Some(orders) => orders.carry_out(&mut done).await,
+            None => false,
+        };
+        if !more {
+            tokio::select! {
+                changed = orders.changed() => if changed.is_err() { return },
+                () = sleep(Duration::from_secs(1)) => {}
+            }
+        }
+    }
+}
+
+impl Orders {
+    /// Says whether there is more to do at once.
+    async fn carry_out(&self, done: &mut HashMap<String, Done>) -> bool {
+        if !self.claims.is_empty() {
+            let claim = |hosts: &mut BTreeMap<_, _>| {
+                self.claims.iter().for_each(|(host, owner)| {
+                    _ = hosts.entry(host.clone()).or_insert(owner.clone())
+                })
+            };
+            let claimed = self
+                .term
+                .within(ledger::update(&self.link, &self.hosts_at.0, &self.hosts_at.1, claim))
+                .await;
+            claimed.unwrap_or_else(|error| tracing::warn!("cannot reserve Ingress hosts: {error}"));
+        }
+        let mut kept: HashMap<_, _> =
+            self.verdicts.iter().filter_map(|it| done.remove_entry(&it.meta.uid)).collect();
+        // The newest first, since someone is waiting for those.
+        let due = self
+            .verdicts
+            .iter()
+            .rev()
+            .filter(|verdict| self.is_due(verdict, kept.get(&verdict.meta.uid)));
+        let due: Vec<_> = due.take(OBJECTS_PER_ROUND).collect();
+        let more = due.len() == OBJECTS_PER_ROUND;
+        let jobs: Vec<_> = due
+            .into_iter()
+            .map(|verdict| (verdict, kept.remove(&verdict.meta.uid).unwrap_or_default()))
+            .collect();
+        let jobs = stream::iter(jobs).map(async |(verdict, mut done)| {
+            let outcome = self.term.within(self.write(verdict, &mut done)).await;
+            done.failures = if outcome.is_ok() { 0 } else { done.failures + 1 };
+            let pause = outcome.map_or_else(
+                |error| {
+                    tracing::warn!(
+                        "cannot update {} {}: {error}",
+                        verdict.kind,
+                        verdict.meta.key()
+                    );
+                    metrics::counter!("doorman_cluster_errors_total").increment(1);
+                    MAX_BACKOFF.min(Duration::from_millis(250) * 2u32.pow(done.failures.min(10)))
+                },
+                |()| ECHO,
+            );
+            done.attempt =
+                Some((verdict.edge_id.clone(), verdict.status.clone(), Instant::now() + pause));
+            (verdict.meta.uid.clone(), done)
+        });
+        kept.extend(jobs.buffer_unordered(WRITES_AT_ONCE).collect::<Vec<_>>().await);
+        *done = kept;
+        more
+    }
+
+    fn is_due(&self, verdict: &Verdict, done: Option<&Done>) -> bool {
+        let news = verdict
+            .problems
+            .iter()
+            .take(MAX_EVENTS_PER_OBJECT)
+            .any(|it| done.is_none_or(|done| !done.announced.contains(it)));
+        let differs = self.metadata_patch(verdict).is_some() || status_differs(verdict);
+        match done.filter(|done| done.has_just_tried(verdict)) {
+            Some(done) => news && done.failures == 0,
+            None => news || differs,
+        }
+    }
+
+    /// The finalizer is on before there is a status to clean up, and comes off after it has gone.
+    async fn write(&self, verdict: &Verdict, done: &mut Done) -> Result<(), String> {
+        if done.failures > 0 || !done.has_just_tried(verdict) {
+            let metadata =
+                self.metadata_patch(verdict).map(|metadata| ("", json!({ "metadata": metadata })));
+            let entries = Some(&verdict.status).filter(|entries| !entries.is_empty());
+            let status = json!({ "metadata": { "uid": verdict.meta.uid }, "status": { "loadBalancer": { "ingress": entries } } });
+            let status = status_differs(verdict).then_some(("/status", status));
+            let steps =
+                if verdict.edge_id.is_some() { [metadata, status] } else { [status, metadata] };
+            for (subresource, patch) in steps.into_iter().flatten() {
+                self.patch(verdict, subresource, patch).await?;
+            }
+            if status_differs(verdict)
+                && verdict.status.iter().flat_map(|it| &it.ports).any(|port| port.error.is_none())
+            {
+                let addresses: Vec<_> =
+                    verdict.status.iter().map(|entrance| entrance.ip.to_string()).collect();
+                self.announce(
+                    verdict,
+                    Reason::Serving,
+                    &format!("serving at {}", addresses.join(" and ")),
+                )
+                .await?;
+            }
+        }
+        done.announced.retain(|problem| verdict.problems.contains(problem));
+        for problem in verdict.problems.iter().take(MAX_EVENTS_PER_OBJECT) {
+            if !done.announced.contains(problem) {
+                tracing::warn!("{} {}: {}", verdict.kind, verdict.meta.key(), problem.1);
+                self.announce(verdict, problem.0, &problem.1).await?;
+                done.announced.insert(problem.clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn metadata_patch(&self, Verdict { meta, edge_id, .. }: &Verdict) -> Option<Value> {
+        let wanted = [
+            ("edge-id", edge_id.as_deref()),
+            ("class", Some(&self.class)),
+            ("version", Some(WRITTEN_VERSION)),
+        ];
+        let wanted = wanted.map(|(name, value)| (name, value.filter(|_| edge_id.is_some())));
+        let is_so = wanted
+            .iter()
+            .all(|(name, value)| meta.annotations.get(*name).map(String::as_str) == *value);
+        let annotations: BTreeMap<_, _> =
+            wanted.iter().map(|(name, value)| (format!("{DOMAIN}{name}"), value)).collect();
+        let finalizers =
+            if edge_id.is_some() { "finalizers" } else { "$deleteFromPrimitiveList/finalizers" };
+        (!is_so || meta.has_finalizer != edge_id.is_some()).then(
+            || json!({ "uid": meta.uid, "annotations": annotations, finalizers: [FINALIZER] }),
+        )
+    }
+
+    async fn patch(
+        &self,
+        Verdict { kind, meta, .. }: &Verdict,
+        subresource: &str,
+        patch: Value,
+    ) -> Result<(), String> {
+        let (group, plural) = match kind {
+            Kind::Service => ("api/v1", "services"),
+            Kind::Ingress => ("apis/networking.k8s.io/v1", "ingresses"),
+        };
+        let api =
+            kube::core::Request::new(format!("/{group}/namespaces/{}/{plural}", meta.namespace));
+        let params =
+            PatchParams { field_manager: Some("doorman".into()), ..PatchParams::default() };
+        let request =
+            api.patch(&format!("{}{subresource}", meta.name), &params, &Patch::Strategic(patch));
+        let request = request.map_err(|error| error.to_string())?;
+        self.link.call(async |client| unless(404, client.request_text(request).await)).await
+    }
+
+    /// An Event's name comes from what it says, so a new leader does not say it again.
+    async fn announce(
+        &self,
+        Verdict { kind, meta, .. }: &Verdict,
+        reason: Reason,
+        message: &str,
+    ) -> Result<(), String> {
+        let digest = xxh3_64(format!("{}{reason}{message}", meta.uid).as_bytes());
+        let now = Some(Time(k8s_openapi::jiff::Timestamp::now()));
+        let event = Event {
+            metadata: cluster::written_meta(&format!("doorman.{digest:016x}")),
+            involved_object: ObjectReference {
+                api_version: Some(
+                    if *kind == Kind::Service { "v1" } else { "networking.k8s.io/v1" }.into(),
+                ),
+                kind: Some(kind.to_string()),
+                namespace: Some(meta.namespace.clone()),
+                name: Some(meta.name.clone()),
+                uid: Some(meta.uid.clone()),
+                ..ObjectReference::default()
+            },
+            type_: Some(if reason == Reason::Serving { "Normal" } else { "Warning" }.into()),
+            reason: Some(reason.to_string()),
+            message: Some(message.into()),
+            source: Some(EventSource { component: Some("doorman".into()), host: None }),
+            count: Some(1),
+            first_timestamp: now.clone(),
+            last_timestamp: now,
+            ..Event::default()
+        };
+        self.link
+            .call(async |client| {
+                unless(
+                    409,
+                    Api::namespaced(client, &meta.namespace)
+                        .create(&PostParams::default(), &event)
+                        .await,
+                )
+            })
+            .await
+    }
+}
+
+impl Done {
+    fn has_just_tried(&self, verdict: &Verdict) -> bool {
+        let is_same = |(id, status, until): &(_, _, _)| {
+            *id == verdict.edge_id && *status == verdict.status && Instant::now() < *until
+        };
+        self.attempt.as_ref().is_some_and(is_same)
+    }
+}
+
+/// The status of an object that was never Doorman's is somebody else's. An API server before 1.30
+/// drops `ipMode`, which is no reason to write it again and again.
+fn status_differs(verdict: &Verdict) -> bool {
+    let is_same = |(has, wanted): (&Entrance, &Entrance)| {
+        (has.ip, &has.ports) == (wanted.ip, &wanted.ports)
+            && (has.ip_mode.is_none() || has.ip_mode == wanted.ip_mode)
+    };
+    let is_ours = verdict.edge_id.is_some() || verdict.meta.has_finalizer;
+    is_ours
+        && (verdict.has.len() != verdict.status.len()
+            || !verdict.has.iter().zip(&verdict.status).all(is_same))
+}
+
+fn unless<T>(code: u16, outcome: kube::Result<T>) -> kube::Result<()> {
+    match outcome {
+        Err(kube::Error::Api(status)) if status.code == code => Ok(()),
+        outcome => outcome.map(drop),
+    }
+}
