@@ -349,11 +349,13 @@ fn at_an_upgrade_tls_connections_finish_in_the_old_process() {
     let plain = tcp::connect("127.0.0.1:80");
     tls::ask(&mut secure).and(tcp::ask(&plain)).unwrap();
 
-    doorman.try_upgrade().success();
-
-    assert_eq!(tls::ask(&mut secure).unwrap(), "a");
-    assert_eq!(who("a.test", &ca.client(None)).unwrap(), "a");
+    doorman.command(&["upgrade"]).success();
+    doorman.wait_for_line("staying for");
+    let answers = [tls::ask(&mut secure).ok(), who("a.test", &ca.client(None))];
     drop(secure);
-    doorman.wait_until_alone();
+    // This waits for the old process to exit.
+    doorman.follow_successor();
+
+    assert_eq!(answers, [Some("a".into()), Some("a".into())]);
     assert_eq!(tcp::ask(&plain).unwrap(), "a");
 }
