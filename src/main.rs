@@ -12,6 +12,7 @@ mod dns;
 mod edge;
 mod handover;
 mod health;
+mod hooks;
 mod nginx;
 mod plan;
 mod pool;

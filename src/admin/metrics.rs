@@ -68,6 +68,17 @@ pub fn render(registry: &PrometheusHandle, status: &Status) -> String {
         );
         out.sample("", u8::from(edge.leader));
     }
+    let hooks = status
+        .hooks
+        .iter()
+        .map(|it| (Exposition::labels(&[("kind", &it.kind), ("name", &it.name)]), it));
+    out.family("doorman_hook_runs_total", Kind::Counter, "Runs of hooks, by result.");
+    for (labels, hook) in hooks.clone() {
+        out.sample(format_args!("{labels},result=\"ok\""), hook.successes);
+        out.sample(format_args!("{labels},result=\"failed\""), hook.failures);
+    }
+    out.family("doorman_hook_ok", Kind::Gauge, "1 if the hook's last run succeeded.");
+    hooks.for_each(|(labels, hook)| out.sample(labels, u8::from(hook.ok)));
     out.finish()
 }
 

@@ -19,6 +19,7 @@ pub struct Status {
     pub pools: Vec<PoolStatus>,
     pub clusters: Vec<ClusterStatus>,
     pub drains: Vec<String>,
+    pub hooks: Vec<HookStatus>,
     /// Where there is an election or the port service.
     pub edge: Option<EdgeStatus>,
     #[serde(skip)]
@@ -122,4 +123,17 @@ pub struct ObjectStatus {
     pub name: String,
     pub addresses: Vec<IpAddr>,
     pub problems: Vec<String>,
+}
+
+/// A hook that has run, and its last result.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HookStatus {
+    pub kind: String,
+    pub name: String,
+    pub ok: bool,
+    pub result: String,
+    pub age_seconds: u64,
+    pub successes: u64,
+    pub failures: u64,
 }

@@ -5,18 +5,20 @@ use std::mem;
 use super::{App, unopened_log};
 use crate::cluster::Assignment;
 use crate::edge::{self, Outcome};
+use crate::hooks::Compiled;
 use crate::plan::{Plan, Problem};
 use crate::proxy::{Growth, Sockets};
 use crate::telemetry::log::Outlets;
 
 impl App {
-    /// All or nothing: opening logs and binding are all that can fail, and they come first.
+    /// All or nothing: whatever can fail comes before the first change.
     pub(super) fn apply(
         &mut self,
         plan: Plan,
         assignment: Assignment,
         growth: Growth,
     ) -> Result<(), Problem> {
+        let compiled = Compiled::new(&plan)?;
         self.proxy.open_logs(&plan)?;
         let outlets =
             Outlets::open(&plan.logs).map_err(|(sink, error)| unopened_log(&sink, &error))?;
@@ -28,6 +30,7 @@ impl App {
         self.plan = plan;
         self.follow(assignment);
         self.serve(served, sockets);
+        self.hooks.follow(&self.plan, compiled, &self.home);
         self.admin.serve(&self.plan.admin, &self.sockets);
         self.edge.publish(outcome, &self.plan, &self.home);
         Ok(())

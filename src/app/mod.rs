@@ -14,6 +14,7 @@ mod placed;
 mod pool;
 mod pools;
 mod shutdown;
+mod sight;
 mod signals;
 mod start;
 mod state_dir;
@@ -47,6 +48,7 @@ use crate::cluster::{Assignment, Chooser, HOME, Home};
 use crate::discovery::Discovery;
 use crate::edge::Edge;
 use crate::handover::{Master, Successor};
+use crate::hooks::Hooks;
 use crate::plan::{Plan, Problem};
 use crate::proxy::{Proxy, Sockets};
 use crate::telemetry::output::{self, Sink};
@@ -130,6 +132,7 @@ pub struct App {
 
     home: Home,
     edge: Edge,
+    hooks: Hooks,
     chooser: Chooser,
     discovery: Discovery,
     pools: Pools,
@@ -178,6 +181,7 @@ impl App {
                 () = objects_changed.notified(), if steady => self.apply_objects(),
                 () = alarm.notified() => self.rank_due = self.rank_due.into_iter().chain([self.ranked + RANK_GAP]).min(),
                 Some(()) = rank_due => self.rank(),
+                Some(()) = OptionFuture::from(self.hooks.triggers_due().map(sleep_until)) => self.look_at_triggers(),
                 Some(request) = self.requests.recv() => self.answer(request).await,
                 _ = tick.tick() => self.tick(),
                 _ = quick_tick.tick(), if steady && (self.plan.watch_config || self.shutdown.is_some()) => {
@@ -243,6 +247,7 @@ impl App {
     fn rank(&mut self) {
         self.rank_due = self.pools.rank(&self.drains);
         self.ranked = Instant::now();
+        self.show_hooks();
         self.proxy.set_doubts(self.pools.has_doubts());
     }
 

@@ -72,6 +72,15 @@ impl Pool {
         self.plan = plan;
     }
 
+    /// The members that are not healthy at every port.
+    pub fn ailing(&self) -> HashSet<&plan::HostPort> {
+        let present = self.backends.values().filter(|placed| placed.departed.is_none());
+        present
+            .filter(|placed| placed.state != State::Healthy)
+            .map(|placed| &placed.member.address)
+            .collect()
+    }
+
     pub fn balancer(&self, destination: &Destination) -> Option<Arc<Balancer>> {
         self.lanes.get(destination).map(|lane| lane.balancer.clone())
     }

@@ -17,6 +17,7 @@ use crate::cluster::{Chooser, Home};
 use crate::discovery::Discovery;
 use crate::edge::Edge;
 use crate::handover::{Inheritance, Occasion, Predecessor, Successor, locate_binary};
+use crate::hooks::Hooks;
 use crate::plan::{Listener, Plan, Problem};
 use crate::proxy::{Growth, Proxy};
 
@@ -111,6 +112,7 @@ impl App {
             served: Plan::default(),
             home: Home::default(),
             edge: Edge::new(),
+            hooks: Hooks::new(),
             chooser: Chooser::remembering(briefing.current_contexts.clone()),
             discovery: Discovery::new(),
             pools: Pools::new(),

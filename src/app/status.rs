@@ -1,15 +1,16 @@
 //! Describes the running state for the admin server and the command line.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 use super::App;
 use super::placed::Placed;
 use super::pool::Pool;
 use crate::admin::status::{
-    BackendStatus, ClusterStatus, EdgeStatus, LeftOut, ListenerStatus, MemberStatus, ObjectStatus,
-    PoolStatus, State, Status,
+    BackendStatus, ClusterStatus, EdgeStatus, HookStatus, LeftOut, ListenerStatus, MemberStatus,
+    ObjectStatus, PoolStatus, Status,
 };
 use crate::discovery::Discovery;
+use crate::hooks;
 use crate::plan::Protocol;
 
 impl App {
@@ -66,7 +67,8 @@ impl App {
             listeners: listeners.collect(),
             pools: self.pools.iter().map(|pool| of_pool(pool, &self.discovery)).collect(),
             clusters: clusters.collect(),
-            edge: self.plan.home.as_ref().map(|_| self.edge_status()),
+            edge: self.plan.needs_home().then(|| self.edge_status()),
+            hooks: self.hooks.board.entries().into_iter().map(of_hook).collect(),
             drains: self.drains.describe(),
             stats: self.proxy.stats().cloned().collect(),
         }
@@ -79,11 +81,7 @@ pub fn of_pool(pool: &Pool, discovery: &Discovery) -> PoolStatus {
         .left_out
         .into_iter()
         .map(|(name, reason)| (name, reason.to_string()));
-    let present = || pool.backends.values().filter(|placed| placed.departed.is_none());
-    let ailing: HashSet<_> = present()
-        .filter(|placed| placed.state != State::Healthy)
-        .map(|it| &it.member.address)
-        .collect();
+    let ailing = pool.ailing();
     let members = pool.members.iter().map(|member| MemberStatus {
         name: member.name.clone(),
         address: member.address.to_string(),
@@ -124,5 +122,17 @@ fn of_backend(protocol: Protocol, placed: &Placed) -> BackendStatus {
         reason: placed.reason(),
         active: backend.active(),
         total: backend.total(),
+    }
+}
+
+fn of_hook(entry: hooks::Entry) -> HookStatus {
+    HookStatus {
+        kind: entry.kind.into(),
+        name: entry.name,
+        ok: entry.outcome.is_ok(),
+        result: entry.outcome.unwrap_or_else(|why| why),
+        age_seconds: entry.at.elapsed().as_secs(),
+        successes: entry.runs[0],
+        failures: entry.runs[1],
     }
 }

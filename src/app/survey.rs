@@ -1,13 +1,18 @@
 //! Finds each pool's members once, binding nothing.
 
+use super::drains::Drains;
 use super::pools::Pools;
-use super::status;
+use super::{sight, status};
 use crate::admin::status::PoolStatus;
 use crate::cluster::Assignment;
 use crate::discovery::Discovery;
+use crate::hooks::World;
 use crate::plan::{self, Plan, Problem};
 
-pub async fn survey(plan: &Plan, assignment: Assignment) -> Result<Vec<PoolStatus>, Problem> {
+pub async fn survey(
+    plan: &Plan,
+    assignment: Assignment,
+) -> Result<(Vec<PoolStatus>, World), Problem> {
     if let Some(Err(problem)) = assignment.values().find(|cluster| cluster.is_err()) {
         return Err(problem.clone());
     }
@@ -22,7 +27,9 @@ pub async fn survey(plan: &Plan, assignment: Assignment) -> Result<Vec<PoolStatu
         if pools.iter().all(|pool| pool.answered)
             && discovery.watches().all(|watch| watch.view().live)
         {
-            return Ok(pools.iter().map(|pool| status::of_pool(pool, &discovery)).collect());
+            pools.rank(&Drains::default());
+            let found = pools.iter().map(|pool| status::of_pool(pool, &discovery)).collect();
+            return Ok((found, sight::world(&pools)));
         }
         for watch in discovery.watches() {
             let view = watch.view();

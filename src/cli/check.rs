@@ -6,13 +6,17 @@ use super::Options;
 use crate::admin::status::PoolStatus;
 use crate::app::{self, Origin};
 use crate::cluster::Chooser;
+use crate::hooks::Compiled;
 use crate::plan::Problem;
 
 pub fn run(options: &Options, live: bool) -> Result<(), Problem> {
     let plan = options.clone().load(false)?;
     let assignment = app::assign_clusters(&mut Chooser::default(), &plan, |_| false)?;
-    let found =
-        if live { app::block_on(app::survey(&plan, assignment.clone()))? } else { Vec::new() };
+    let (mut found, mut rendered) = (Vec::new(), Vec::new());
+    if live {
+        let (pools, world) = app::block_on(app::survey(&plan, assignment.clone()))?;
+        (found, rendered) = (pools, Compiled::new(&plan)?.preview(&world)?);
+    }
 
     let mut report = String::new();
     for listener in &plan.listeners {
@@ -32,6 +36,9 @@ pub fn run(options: &Options, live: bool) -> Result<(), Problem> {
         if let Some(found) = found.get(index) {
             list_members(&mut report, found);
         }
+    }
+    for (path, text) in rendered {
+        let _ = writeln!(report, "template {}\n{text}", path.display());
     }
     super::print(&(report + "the config is valid\n"));
     Ok(())

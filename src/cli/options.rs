@@ -88,6 +88,7 @@ impl Options {
             );
         }
         plan.validate()?;
+        crate::hooks::prepare(&mut plan)?;
         Ok(plan)
     }
 }

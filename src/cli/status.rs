@@ -62,6 +62,15 @@ fn render(status: &Status) -> String {
         });
         out += &table(["KIND", "NAME", "ADDRESSES", "PROBLEMS"], objects);
     }
+    let hooks = status.hooks.iter().map(|it| {
+        [
+            format!("{} {}", it.kind, it.name),
+            if it.ok { "ok" } else { "failed" }.into(),
+            age(it.age_seconds),
+            it.result.clone(),
+        ]
+    });
+    out += &table(["HOOK", "LAST RUN", "AGO", "RESULT"], hooks);
     out.extend(status.pools.iter().map(pool));
     out + &table(["DRAINED BY HAND"], status.drains.iter().map(|drain| [drain.clone()]))
 }

@@ -43,7 +43,7 @@ impl Chooser {
         let pools =
             plan.pools.iter().filter_map(|pool| Some((&pool.name, &pool.nodes.as_ref()?.cluster)));
         let home = HOME.into();
-        let pools: Vec<_> = pools.chain(plan.home.iter().map(|choice| (&home, choice))).collect();
+        let pools: Vec<_> = pools.chain(plan.needs_home().then_some((&home, &plan.home))).collect();
         if pools.is_empty() {
             return Ok(Assignment::new());
         }

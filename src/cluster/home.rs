@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 
 use super::leader::Leader;
 use super::link::Link;
-use super::objects::{Ingress, Ledger, Service, Slice};
+use super::objects::{Ingress, Ledger, Pod, Service, Slice};
 use super::watch::{Watch, Watched};
 use crate::plan::Plan;
 
@@ -33,6 +33,7 @@ pub struct Home {
     pub link: Option<Rc<Link>>,
     pub leader: Option<Leader>,
     pub services: Option<Watch<Service>>,
+    pub pods: Option<Watch<Pod>>,
     ingresses: Option<Watch<Ingress>>,
     slices: Option<Watch<Slice>>,
     hosts: Option<Watch<Ledger>>,
@@ -79,6 +80,7 @@ impl Home {
         }
         let serving = plan.services.is_some();
         keep(&mut self.services, plan.watches_services(), link, &self.changed);
+        keep(&mut self.pods, plan.hooks.reads.pods, link, &self.changed);
         keep(&mut self.ingresses, serving, link, &self.changed);
         keep(&mut self.slices, serving, link, &self.changed);
         let (namespace, name) = &self.hosts_at;
@@ -131,6 +133,7 @@ impl Home {
             .or(trouble(&self.ingresses))
             .or(trouble(&self.slices))
             .or(trouble(&self.hosts))
+            .or(trouble(&self.pods))
     }
 
     pub fn has_listed(&self) -> bool {

@@ -113,6 +113,7 @@ macro_rules! watched {
 watched!(Service, core::Service, "services");
 watched!(Ingress, networking::Ingress, "ingresses");
 watched!(Slice, discovery::EndpointSlice, "endpointslices");
+watched!(Pod, core::Pod, "pods");
 watched!(Ledger, core::ConfigMap, "configmaps");
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -309,5 +310,34 @@ pub struct Ledger(pub BTreeMap<String, String>);
 impl From<core::ConfigMap> for Ledger {
     fn from(map: core::ConfigMap) -> Self {
         Self(map.data.unwrap_or_default())
+    }
+}
+
+/// Its fields are those that triggers see.
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Pod {
+    pub name: String,
+    pub namespace: String,
+    pub labels: BTreeMap<String, String>,
+    pub node: String,
+    pub phase: String,
+    pub ready: bool,
+}
+
+impl From<core::Pod> for Pod {
+    fn from(core::Pod { metadata, spec, status }: core::Pod) -> Self {
+        let status = status.unwrap_or_default();
+        Self {
+            name: metadata.name.unwrap_or_default(),
+            namespace: metadata.namespace.unwrap_or_default(),
+            labels: metadata.labels.unwrap_or_default(),
+            node: spec.and_then(|spec| spec.node_name).unwrap_or_default(),
+            phase: status.phase.unwrap_or_default(),
+            ready: status
+                .conditions
+                .iter()
+                .flatten()
+                .any(|it| it.type_ == "Ready" && it.status == "True"),
+        }
     }
 }

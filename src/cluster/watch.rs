@@ -97,6 +97,12 @@ impl<T: Watched> Watch<T> {
         }
     }
 
+    /// Every object, once there has been a list.
+    pub fn listed(&self) -> Option<BTreeMap<Arc<str>, Arc<T>>> {
+        let view = self.view();
+        view.confirmed.map(|_| view.objects.clone())
+    }
+
     pub fn view(&self) -> Ref<'_, View<T>> {
         self.view.borrow()
     }

@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use serde::{Deserialize, Deserializer};
 
 use super::de::At;
-use super::edge;
 use super::values::{
     Count, DnsServer, LabelText, ListenAddress, NamePattern, Parsed, PoolName, Rate, Sender,
     ServerName, Span, UrlPath, Wait,
 };
+use super::{edge, hooks};
 use crate::plan::{
     AddressFamily, AddressType, Balance, Bind, Field, HostPort, Network, Port, PortRange,
     ProxyVersion, Weight,
@@ -30,6 +30,10 @@ pub struct File {
     pub max_connections: Option<Parsed<Count>>,
     pub access_log: Option<AccessLog>,
     pub cluster: At<Cluster>,
+    pub templates: Vec<At<hooks::Template>>,
+    pub commands: Vec<At<hooks::Command>>,
+    pub trigger_period: Option<Parsed<Span>>,
+    pub triggers: Vec<At<hooks::Trigger>>,
     #[serde(deserialize_with = "present")]
     pub services: Option<At<edge::Services>>,
     #[serde(deserialize_with = "present")]
@@ -80,6 +84,7 @@ pub struct Pool {
     pub tcp_ports: Vec<At<TcpPort>>,
     #[serde(default)]
     pub udp_ports: Vec<At<UdpPort>>,
+    pub proxy: Option<bool>,
     pub balance: Option<Balance>,
     pub connect_timeout: Option<Parsed<Span>>,
     pub connect_tries: Option<Parsed<Count>>,

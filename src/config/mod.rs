@@ -5,6 +5,7 @@ mod de;
 mod edge;
 mod file;
 mod health;
+mod hooks;
 mod pools;
 mod ports;
 mod selectors;
@@ -66,6 +67,7 @@ fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
     let mut plan = Plan {
         max_connections: values::count(&file.max_connections),
         shutdown_timeout: file.shutdown_timeout.take().map_or(SHUTDOWN_TIMEOUT, |wait| wait.0.0),
+        hooks: hooks::lower(source, &mut file)?,
         watch_config: file.watch_config.unwrap_or(false),
         ..Plan::default()
     };
@@ -94,11 +96,11 @@ fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
     if plan.services.is_some() {
         plan.election.get_or_insert_default();
     }
-    plan.home = (plan.watches_services() || plan.election.is_some()).then(|| ClusterChoice {
+    plan.home = ClusterChoice {
         context: file.cluster.value.context,
         kubeconfig: file.cluster.value.kubeconfig.map(|path| beside(source, &path)),
         place: source.place(file.cluster.offset),
-    });
+    };
     plan.dns_servers = file.dns.servers.into_iter().map(|server| server.0.0).collect();
     let kubeconfigs = file.kubernetes.kubeconfig_paths.into_iter();
     let contexts = file.kubernetes.contexts.into_iter();

@@ -8,7 +8,8 @@ use super::de::At;
 use super::values::{count, span};
 use super::{beside, file, health, ports, selectors};
 use crate::plan::{
-    ClusterChoice, FixedMember, Host, Nodes, Place, Plan, Pool, Problem, Role, Source,
+    ClusterChoice, FixedMember, Forward, Host, Listener, Nodes, Place, Plan, Pool, Problem, Role,
+    Source,
 };
 
 pub fn lower(
@@ -25,6 +26,7 @@ pub fn lower(
         fixed: fixed(source, std::mem::take(&mut entry.addresses))?,
         family: entry.address_family,
         destinations: Vec::new(),
+        forwards: Vec::new(),
         balance: entry.balance.unwrap_or_default(),
         method: None,
         weighs_by_check: false,
@@ -68,7 +70,25 @@ pub fn lower(
     pool.destinations = listeners.iter().map(|it| it.routes[0].targets()[0].destination).collect();
     pool.destinations.sort();
     pool.destinations.dedup();
-    plan.listeners.append(&mut listeners);
+    let forward = |it: &Listener| {
+        Some(Forward {
+            protocol: it.protocol,
+            src: it.bind.ports()?,
+            dest: it.routes[0].targets()[0].destination.ports?,
+        })
+    };
+    pool.forwards = listeners.iter().filter_map(forward).collect();
+    match entry.proxy {
+        None if !plan.hooks.templates.is_empty() => {
+            let hint = "beside templates, Doorman must not take ports that are meant for another program: \
+                        add `proxy: false` to bind nothing, or `proxy: true` to balance them itself";
+            return Err(Problem::new(format!("pool `{}` does not state `proxy`", pool.name))
+                .at(&pool.place)
+                .hint(hint));
+        }
+        Some(false) => {}
+        _ => plan.listeners.append(&mut listeners),
+    }
     plan.pools.push(pool);
     Ok(())
 }

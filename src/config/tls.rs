@@ -9,13 +9,6 @@ use crate::plan::text::Text;
 use crate::plan::{BackendTls, Problem, Shared, Source};
 use crate::tls::{self, ClientAuth};
 
-const SYSTEM_BUNDLES: [&str; 4] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
-
 /// `routed` is the port's own `alpn`, which is also what is agreed on unless `tls` has one.
 pub fn server(
     source: &Arc<Source>,
@@ -55,7 +48,7 @@ pub fn client(
             return Err(problem("`ca` does nothing with `insecureSkipVerify`").hint("keep one"));
         }
         (None, true) => None,
-        (ca, false) => Some(ca.or_else(system_bundle).ok_or_else(|| {
+        (ca, false) => Some(ca.or_else(tls::system_bundle).ok_or_else(|| {
             problem("this host has no bundle of CAs to verify backends with")
                 .hint("add `ca`, the file of CAs that the backends' certificates come from")
         })?),
@@ -72,10 +65,4 @@ pub fn client(
         config: Shared::new(tls::client(&settings).map_err(|message| problem(&message))?),
         name: entry.server_name.as_ref().map(|name| Text::literal(name.0.0.as_str())),
     })
-}
-
-fn system_bundle() -> Option<PathBuf> {
-    let chosen = std::env::var_os("SSL_CERT_FILE").filter(|path| !path.is_empty());
-    let usual = || SYSTEM_BUNDLES.into_iter().map(PathBuf::from).find(|path| path.exists());
-    chosen.map(PathBuf::from).or_else(usual)
 }

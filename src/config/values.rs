@@ -215,3 +215,19 @@ pub fn span(setting: &Option<Parsed<Span>>) -> Option<Duration> {
 pub fn count(setting: &Option<Parsed<Count>>) -> Option<u32> {
     setting.as_ref().map(|count| count.0.0)
 }
+
+pub struct Url(pub String);
+
+impl FromStr for Url {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let url = text.parse::<hyper::Uri>().unwrap_or_default();
+        match (url.scheme_str(), url.authority()) {
+            (Some("http" | "https"), Some(host)) if !host.as_str().contains('@') => {
+                Ok(Self(text.to_owned()))
+            }
+            _ => Err("this is not an http or https URL without a user name".into()),
+        }
+    }
+}

@@ -6,6 +6,7 @@ mod access;
 mod address;
 mod edge;
 mod health;
+mod hooks;
 mod intake;
 mod listener;
 mod patterns;
@@ -31,9 +32,11 @@ pub use access::{Access, Network};
 pub use address::{Address, Host, HostPort};
 pub use edge::{Election, PortService, Services};
 pub use health::{Checking, Ejection, Probe, ProbeKind, Schedule};
+pub use hooks::{Change, Command, Enforcement, Hooks, Scale, Template, Trigger};
 pub use intake::{Intake, Keepalive, KeyLimit, Preread, ProxyHeader, SocketOptions};
 pub use listener::{Bind, Listener, Protocol};
 pub use patterns::{Groups, Pattern, Patterns, group_names};
+pub use pool::Forward;
 pub use pool::{
     AddressFamily, AddressType, Balance, ClusterChoice, Destination, FixedMember, Nodes, Pool,
     Role, Weight,
@@ -60,8 +63,9 @@ pub struct Plan {
     pub watch_config: bool,
     /// Where Doorman's own log goes, and from which level; stderr if empty.
     pub logs: Vec<(Sink, Level)>,
-    /// The cluster that Doorman works in, if it does more there than read nodes for its pools.
-    pub home: Option<ClusterChoice>,
+    /// The cluster that Doorman works in, if it does more than read nodes for its pools.
+    pub home: ClusterChoice,
+    pub hooks: Hooks,
     pub election: Option<Election>,
     pub services: Option<Services>,
     pub port_service: Option<PortService>,
@@ -95,7 +99,24 @@ pub enum AdminScope {
 
 impl Plan {
     pub fn watches_services(&self) -> bool {
-        self.services.is_some() || self.port_service.is_some()
+        self.services.is_some() || self.port_service.is_some() || self.hooks.reads.services
+    }
+
+    pub fn needs_home(&self) -> bool {
+        let scales = self
+            .hooks
+            .triggers
+            .iter()
+            .any(|trigger| matches!(trigger.enforce, Enforcement::Scale(_)));
+        self.watches_services()
+            || self.election.is_some()
+            || scales
+            || self.hooks.reads != Default::default()
+    }
+
+    pub fn has_hooks(&self) -> bool {
+        let Hooks { templates, commands, triggers, .. } = &self.hooks;
+        !(templates.is_empty() && commands.is_empty() && triggers.is_empty())
     }
 
     /// Refuses two pools of one name, and two listeners that want one port.

@@ -22,6 +22,8 @@ pub struct Pool {
     /// Keeps only addresses of this family, among a node's or a name's.
     pub family: Option<AddressFamily>,
     pub destinations: Vec<Destination>,
+    /// Its ports as the config gives them, bound or not, for templates.
+    pub forwards: Vec<Forward>,
     pub balance: Balance,
     /// Set for an nginx upstream, whose method and peers then stand in for `balance`, `ejection`,
     /// the tiers and the rule against Doorman's own listeners.
@@ -47,6 +49,7 @@ impl Pool {
             fixed: Vec::new(),
             family: None,
             destinations: Vec::new(),
+            forwards: Vec::new(),
             balance: Balance::default(),
             method: None,
             proxy_protocol: None,
@@ -90,6 +93,13 @@ pub struct Destination {
     pub protocol: Protocol,
     /// `None` when every member brings its own port.
     pub ports: Option<PortRange>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Forward {
+    pub protocol: Protocol,
+    pub src: PortRange,
+    pub dest: PortRange,
 }
 
 /// The nodes of one cluster that a pool takes.

@@ -52,6 +52,17 @@ pub struct Excerpt<'a> {
 }
 
 impl Place {
+    /// The first word of a later line.
+    pub fn lines_below(&self, lines: usize) -> Self {
+        let Some((source, offset)) = self.0.as_ref().filter(|_| lines > 0) else {
+            return self.clone();
+        };
+        let below = source.text[*offset..].splitn(lines + 1, '\n').nth(lines);
+        below.map_or(self.clone(), |rest| {
+            source.place(source.text.len() - rest.trim_start_matches(' ').len())
+        })
+    }
+
     pub fn excerpt(&self) -> Option<Excerpt<'_>> {
         let (source, offset) = self.0.as_ref()?;
         let (before, after) = source.text.split_at(*offset);

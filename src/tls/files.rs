@@ -79,3 +79,17 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
     }
     Ok(bytes)
 }
+
+const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
+pub fn system_bundle() -> Option<std::path::PathBuf> {
+    let chosen = std::env::var_os("SSL_CERT_FILE").filter(|path| !path.is_empty());
+    let usual =
+        || SYSTEM_BUNDLES.into_iter().map(std::path::PathBuf::from).find(|path| path.exists());
+    chosen.map(std::path::PathBuf::from).or_else(usual)
+}

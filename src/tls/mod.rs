@@ -13,6 +13,7 @@ use rustls::{CipherSuite, NamedGroup, SupportedProtocolVersion, version};
 
 pub use client::{Client, UNVERIFIED, client};
 pub use facts::fact;
+pub use files::system_bundle;
 pub use server::{ClientAuth, Server, server};
 
 #[allow(

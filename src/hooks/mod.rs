@@ -1,0 +1,128 @@
+//! Hooks act on what Doorman knows. They read a snapshot, on tasks of their own, so none can delay
+//! a table or a byte.
+
+mod board;
+mod command;
+mod condition;
+mod render;
+mod templates;
+mod triggers;
+mod webhook;
+mod world;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::task::spawn_local;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use board::{Board, Entry};
+pub use triggers::Sight;
+pub use world::{Member, Pool, World};
+
+use self::condition::Condition;
+use self::render::Template;
+use crate::plan::{self, Plan, Problem};
+
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+
+/// How long to wait after so many failures in a row.
+fn backoff(failures: u32) -> Duration {
+    MAX_BACKOFF.min(Duration::from_millis(500) * 2u32.pow(failures.min(10)))
+}
+
+/// Checks a plan's hooks, and notes in it what its triggers need of the cluster.
+pub fn prepare(plan: &mut Plan) -> Result<(), Problem> {
+    let (compiled, hooks) = (Compiled::new(plan)?, &mut plan.hooks);
+    let has_variable =
+        |name| compiled.conditions.iter().any(|condition| condition.has_variable(name));
+    let has_field = |field| hooks.triggers.iter().any(|trigger| trigger.satisfied.contains(field));
+    let is_proxied =
+        |url: &String| url.parse().is_ok_and(|url| webhook::service_proxy_path(&url).is_some());
+    hooks.reads.nodes = has_variable("nodes");
+    hooks.reads.services = has_variable("services") || has_field(".services");
+    hooks.reads.pods = has_variable("pods") || has_field(".pods");
+    hooks.reads.service_proxy = hooks
+        .triggers
+        .iter()
+        .any(|it| matches!(&it.enforce, plan::Enforcement::Webhook { url, .. } if is_proxied(url)));
+    Ok(())
+}
+
+/// A plan's hooks, known to be well-formed.
+#[derive(Default)]
+pub struct Compiled {
+    templates: Arc<[Template]>,
+    commands: Vec<Vec<plan::Command>>,
+    conditions: Vec<Condition>,
+}
+
+impl Compiled {
+    pub fn new(plan: &Plan) -> Result<Self, Problem> {
+        let example = World::example(plan);
+        let templates = plan.hooks.templates.iter().map(|it| Template::compile(it, &example));
+        let conditions =
+            plan.hooks.triggers.iter().map(|it| Condition::compile(it, plan, &example));
+        Ok(Self {
+            templates: templates.collect::<Result<_, _>>()?,
+            commands: plan.hooks.commands.clone(),
+            conditions: conditions.collect::<Result<_, _>>()?,
+        })
+    }
+
+    /// Each template's path and text, for a person to read.
+    pub fn preview(&self, world: &World) -> Result<Vec<(std::path::PathBuf, String)>, Problem> {
+        let data = world.template_data();
+        self.templates.iter().map(|it| Ok((it.plan.path.clone(), it.render(&data)?))).collect()
+    }
+}
+
+pub struct Hooks {
+    pub board: Board,
+    pub world: watch::Sender<Rc<World>>,
+    compiled: watch::Sender<Rc<Compiled>>,
+    triggers: triggers::Triggers,
+    _templates: AbortOnDropHandle<()>,
+}
+
+impl Hooks {
+    pub fn new() -> Self {
+        let (board, world, compiled) =
+            (Board::default(), watch::Sender::default(), watch::Sender::default());
+        let templates =
+            spawn_local(templates::run(compiled.subscribe(), world.subscribe(), board.clone()));
+        Self {
+            triggers: triggers::Triggers::new(board.clone()),
+            board,
+            world,
+            compiled,
+            _templates: AbortOnDropHandle::new(templates),
+        }
+    }
+
+    pub fn follow(&mut self, plan: &Plan, compiled: Compiled, _home: &crate::cluster::Home) {
+        self.board.retain(|kind, name| {
+            kind != triggers::KIND || plan.hooks.triggers.iter().any(|it| it.name == name)
+        });
+        self.triggers.replan(&plan.hooks);
+        self.compiled.send_replace(Rc::new(compiled));
+    }
+
+    /// Tells hooks of the pools, if anything about them has changed.
+    pub fn show(&self, world: World) {
+        if **self.world.borrow() != world {
+            self.world.send_replace(Rc::new(world));
+        }
+    }
+
+    /// When the triggers are next to be looked at, if there are any.
+    pub fn triggers_due(&self) -> Option<tokio::time::Instant> {
+        self.triggers.due
+    }
+
+    pub fn look_at_triggers(&mut self, sight: Sight) {
+        self.triggers.look(self.compiled.borrow().clone(), sight);
+    }
+}
