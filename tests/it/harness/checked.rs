@@ -25,6 +25,7 @@ struct State {
     status: Option<u16>,
     only_once: bool,
     wants_token: bool,
+    weight: Option<u32>,
     requests: Vec<String>,
     waiting: usize,
     broken_handshakes: usize,
@@ -48,6 +49,12 @@ impl Checked {
     /// Answers 401 to any request that has no token.
     pub fn wanting_a_token(self) -> Self {
         self.shared.0.lock().wants_token = true;
+        self
+    }
+
+    /// Says, as kube-proxy does, how many of a Service's endpoints the node has.
+    pub fn weighing(self, endpoints: u32) -> Self {
+        self.shared.0.lock().weight = Some(endpoints);
         self
     }
 
@@ -145,10 +152,11 @@ fn respond(mut stream: impl Read + Write, shared: &(Mutex<State>, Condvar)) -> i
     shared.1.wait_while_for(&mut state, |state| state.status.is_none(), PATIENCE);
     state.waiting -= 1;
     let status = if state.only_once { state.status.take() } else { state.status };
+    let weight = state.weight.map(|it| format!("X-Load-Balancing-Endpoint-Weight: {it}\r\n"));
     drop(state);
 
     let status = if turned_away { 401 } else { status.ok_or(io::ErrorKind::TimedOut)? };
-    let headers = "Content-Length: 0\r\nConnection: close\r\n";
+    let headers = weight.unwrap_or_default() + "Content-Length: 0\r\nConnection: close\r\n";
     stream.write_all(format!("HTTP/1.1 {status} Status\r\n{headers}\r\n").as_bytes())?;
     stream.flush()
 }

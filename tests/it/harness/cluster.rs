@@ -9,9 +9,13 @@ use serde_json::{Value, json};
 
 use super::pki::{Authority, Identity};
 use super::wait::holds_within;
-use super::{Kubeconfig, Node, PATIENCE, Process, Scratch, Signal, command, eventually, tcp};
+use super::{
+    Api, Kubeconfig, Node, Object, PATIENCE, Process, Scratch, Signal, command, eventually, tcp,
+    tls,
+};
 
 const RBAC: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/rbac.yaml");
+const SERVICES_RBAC: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/rbac-services.yaml");
 const ACCOUNT: &str = "system:serviceaccount:kube-system:doorman";
 const ADMIN_TOKEN: &str = "admin-token";
 
@@ -48,6 +52,19 @@ impl Cluster {
         cluster.wait_until_ready();
         cluster.token = cluster.admit_doorman();
         cluster
+    }
+
+    /// Applies `config/rbac-services.yaml` as well.
+    pub fn with_services_rbac(self) -> Self {
+        self.kubectl(&["create", "--validate=false", "--filename", SERVICES_RBAC]);
+        // The file's last binding grants this.
+        self.wait_until_allowed("create", "leases");
+        self
+    }
+
+    pub fn api(&self) -> Api {
+        let tls = tls::client_trusting(&self.authority_path());
+        Api { address: self.address, tls, token: ADMIN_TOKEN }
     }
 
     /// The service account's token.
@@ -89,6 +106,12 @@ impl Cluster {
         let list = json!({ "apiVersion": "v1", "kind": "List", "items": items });
         let path = self.files.write("nodes.json", list.to_string());
         self.kubectl(&["create", "--validate=false", "--filename", &path]);
+    }
+
+    #[track_caller]
+    pub fn apply(&self, object: &Object) {
+        let path = self.files.write("object.json", object.0.to_string());
+        self.kubectl(&["apply", "--validate=false", "--filename", &path]);
     }
 
     /// Takes a change as kubectl does: `key=value` sets a label and `key-` removes it.
@@ -162,12 +185,17 @@ impl Cluster {
     /// Does what `config/rbac.yaml` tells its reader to do, and returns the token.
     fn admit_doorman(&self) -> String {
         self.kubectl(&["create", "--validate=false", "--filename", RBAC]);
-        eventually("the role binding takes effect", || {
-            let question = ["auth", "can-i", "list", "nodes", "--as", ACCOUNT];
-            Process::spawn(self.kubectl_command().args(question)).wait().code == Some(0)
-        });
+        self.wait_until_allowed("list", "nodes");
         let token = self.kubectl(&["--namespace=kube-system", "create", "token", "doorman"]);
         token.trim().to_owned()
+    }
+
+    fn wait_until_allowed(&self, verb: &str, resource: &str) {
+        let question =
+            ["--namespace=kube-system", "auth", "can-i", verb, resource, "--as", ACCOUNT];
+        eventually("the role binding takes effect", || {
+            Process::spawn(self.kubectl_command().args(question)).wait().code == Some(0)
+        });
     }
 }
 
@@ -221,7 +249,7 @@ fn spawn_api_server(files: &Scratch, address: SocketAddr) -> Process {
                 "--service-account-key-file=signer.pub",
                 "--service-account-signing-key-file=signer.key",
                 "--service-account-issuer=https://kubernetes.default.svc",
-                "--service-cluster-ip-range=10.96.0.0/16",
+                "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112",
                 "--endpoint-reconciler-type=none",
                 "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             ]),

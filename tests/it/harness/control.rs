@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use super::doorman::{ADMIN, BINARY, INSTALLED, dedent};
-use super::status::{Backend, Status};
+use super::status::{Backend, Edge, Status};
 use super::{Doorman, Outcome, Process, command, eventually, eventually_eq, http, run};
 
 impl Doorman {
@@ -22,6 +22,17 @@ impl Doorman {
 
     pub fn status(&self) -> Status {
         Status::parse(&http::get(ADMIN, "/api/status").body)
+    }
+
+    #[track_caller]
+    pub fn edge(&self) -> Edge {
+        self.status().edge.expect("the status has no edge")
+    }
+
+    /// Waits until it has seen the Service or Ingress of this name, or has forgotten it.
+    #[track_caller]
+    pub fn wait_for_object(&self, name: &str, known: bool) {
+        eventually_eq(name, known, || self.edge().objects.iter().any(|it| it.name == name));
     }
 
     #[track_caller]

@@ -1,6 +1,7 @@
 //! What the tests are made of. A test begins with [`isolate`], and whatever it starts
 //! stops when the value that stands for it is dropped.
 
+mod api;
 mod backend;
 mod background;
 mod checked;
@@ -13,6 +14,7 @@ mod metrics;
 mod network;
 mod nginx;
 mod node;
+mod object;
 mod pki;
 mod process;
 mod report;
@@ -27,6 +29,7 @@ pub mod tcp;
 pub mod tls;
 pub mod udp;
 
+pub use api::Api;
 pub use backend::{TcpBackend, UdpBackend};
 pub use background::Background;
 pub use checked::Checked;
@@ -37,6 +40,7 @@ pub use kubeconfig::Kubeconfig;
 pub use network::{Host, add_address, drop_packets, isolate, restore_packets, sysctl};
 pub use nginx::{Nginx, Program};
 pub use node::Node;
+pub use object::{Object, node_port};
 pub use pki::Authority;
 pub use process::{Outcome, Process, command, run};
 pub use report::Report;

@@ -6,16 +6,33 @@ use serde::Deserialize;
 pub struct Status {
     pub pid: u32,
     pub pools: Vec<Pool>,
+    pub edge: Option<Edge>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Edge {
+    pub leader: bool,
+    pub missing_addresses: Vec<String>,
+    pub objects: Vec<EdgeObject>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct EdgeObject {
+    pub name: String,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Pool {
+    pub name: String,
+    pub balance: String,
     pub backends: Vec<Backend>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Backend {
     pub address: String,
+    pub weight: u32,
     pub state: String,
     pub reason: Option<String>,
     pub active: usize,
@@ -26,6 +43,10 @@ impl Status {
     #[track_caller]
     pub(super) fn parse(json: &str) -> Self {
         serde_json::from_str(json).expect(json)
+    }
+
+    pub fn pool(&self, name: &str) -> Option<&Pool> {
+        self.pools.iter().find(|pool| pool.name == name)
     }
 
     /// The backends at `address`, of every pool and protocol.

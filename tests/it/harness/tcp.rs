@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::{PATIENCE, network};
+use super::{PATIENCE, eventually_eq, network};
 
 #[track_caller]
 pub fn connect(address: &str) -> TcpStream {
@@ -71,6 +71,19 @@ pub fn is_turned_away(address: &str) -> bool {
 #[track_caller]
 pub fn who(address: &str) -> String {
     ask(&connect(address)).expect("no backend answered")
+}
+
+/// Waits until a new connection, which may be refused meanwhile, reaches the backend `name`.
+#[track_caller]
+pub fn wait_for(address: &str, name: &str) {
+    eventually_eq(address, Ok(name.to_owned()), || {
+        try_connect(address).and_then(|stream| ask(&stream)).map_err(|error| error.kind())
+    });
+}
+
+/// Whether nothing listens at `address`.
+pub fn is_refused(address: &str) -> bool {
+    try_connect(address).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
 /// How many of `connections`, made one after another, each backend answers. All must succeed.

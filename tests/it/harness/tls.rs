@@ -69,10 +69,21 @@ impl Ca {
     }
 
     fn roots(&self) -> Arc<RootCertStore> {
-        let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_file(&self.path).unwrap()).unwrap();
-        Arc::new(roots)
+        read_roots(&self.path)
     }
+}
+
+/// A client that trusts the authority whose certificate is in the file `path`.
+pub(super) fn client_trusting(path: &str) -> ClientConfig {
+    let builder = ClientConfig::builder_with_provider(provider());
+    let builder = builder.with_safe_default_protocol_versions().unwrap();
+    builder.with_root_certificates(read_roots(path)).with_no_client_auth()
+}
+
+fn read_roots(path: &str) -> Arc<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(path).unwrap()).unwrap();
+    Arc::new(roots)
 }
 
 fn read_identity(path: &str) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
@@ -84,7 +95,11 @@ fn read_identity(path: &str) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'st
 
 /// The handshake happens at the first read or write.
 pub fn connect(address: &str, name: &str, config: &ClientConfig) -> ClientStream {
-    StreamOwned::new(connection(name, config), tcp::connect(address))
+    over(tcp::connect(address), name, config)
+}
+
+pub fn over(stream: TcpStream, name: &str, config: &ClientConfig) -> ClientStream {
+    StreamOwned::new(connection(name, config), stream)
 }
 
 fn connection(name: &str, config: &ClientConfig) -> ClientConnection {
