@@ -19,9 +19,10 @@ struct Scene {
 }
 
 impl Scene {
-    /// A ClusterIP Service whose one pod answers with the Service's name, as any of example.com.
+    /// A ClusterIP Service whose one pod answers with the Service's name.
     fn backend(&self, namespace: &str, name: &'static str, target: u16) {
-        tls::serve_named(name, &format!("{POD}:{target}"), self.ca.server("*.example.com"));
+        let domain = if name == "wild" { "*.example.org" } else { "*.example.com" };
+        tls::serve_named(name, &format!("{POD}:{target}"), self.ca.server(domain));
         self.api.create(Object::cluster_ip(name, 443).within(namespace));
         self.api.create(Object::endpoints(name, 443, target, &[POD]).within(namespace));
     }
@@ -99,15 +100,20 @@ fn ingresses_share_the_port_and_new_hosts_make_a_new_edge(scene: &Scene) {
     let api = &scene.api;
     let ingress = |host, backend| Object::ingress("moving").rule(host, "/", backend);
     let moving = api.create(ingress("a.example.com", "shop"));
-    let wild = api.create(Object::ingress("wild").rule("*.example.com", "/", "blog"));
+    scene.backend("default", "wild", 8005);
+    let wild = Object::ingress("wild").rule("*.example.org", "/", "wild");
+    let wild = api.create(wild.rule("*.example.com", "/", "blog"));
     scene.wait_for("a.example.com", Some("shop"));
-    scene.wait_for("any.example.com", Some("blog"));
+    scene.wait_for("any.example.org", Some("wild"));
+    // The second wildcard would cover another namespace's hosts.
+    api.wait_for_event(&wild, "Warning", "HostReserved");
+    assert_eq!(scene.who("any.example.com"), None);
     let id = api.edge_id(&moving);
     assert_ne!(api.edge_id(&wild), id);
     let hosts = Object::reservations("hosts");
-    eventually_eq("the owner", "default", || api.get(&hosts)["data"]["_.example.com"].clone());
+    eventually_eq("the owner", "default", || api.get(&hosts)["data"]["_.example.org"].clone());
     api.remove(&[&wild]);
-    scene.wait_for("any.example.com", None);
+    scene.wait_for("any.example.org", None);
 
     api.patch(&moving, ingress("a.example.com", "blog").json().clone());
     scene.wait_for("a.example.com", Some("blog"));

@@ -26,6 +26,7 @@ const CONFIG: &str = "
       namespaces: [default]
       ports: [80, 1000-2000, 9190]
     leaderElection: {leaseDuration: 5s}
+    admin: {address: '0.0.0.0:9190'}
     nodePools:
     - {name: fixed, addresses: ['127.0.1.9:8080'], tcpPorts: [1999]}
     ";
@@ -147,7 +148,8 @@ fn addresses_follow_ip_families(api: &Api) {
     api.wait_for_addresses(&dual, &[FIRST, V6]);
     assert_eq!(tcp::who(&format!("[{V6}]:1010")), "v6");
     assert!(tcp::is_refused(&front(1010)));
-    assert_eq!(tcp::who(&format!("[{V6}]:1011")), "v6");
+    // Nodes are reached in the Service's first family, whichever the client's is.
+    assert_eq!(tcp::who(&format!("[{V6}]:1011")), "1");
     assert_eq!(tcp::who(&front(1011)), "1");
     api.remove(&[&only, &dual]);
 }
