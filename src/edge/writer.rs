@@ -130,11 +130,12 @@ impl Orders {
     /// The finalizer is on before there is a status to clean up, and comes off after it has gone.
     async fn write(&self, verdict: &Verdict, done: &mut Done) -> Result<(), String> {
         if done.failures > 0 || !done.has_just_tried(verdict) {
-            let metadata =
-                self.metadata_patch(verdict).map(|metadata| ("", json!({ "metadata": metadata })));
+            let metadata = self
+                .metadata_patch(verdict)
+                .map(|metadata| (None, json!({ "metadata": metadata })));
             let entries = Some(&verdict.status).filter(|entries| !entries.is_empty());
             let status = json!({ "metadata": { "uid": verdict.meta.uid }, "status": { "loadBalancer": { "ingress": entries } } });
-            let status = status_differs(verdict).then_some(("/status", status));
+            let status = status_differs(verdict).then_some((Some("status"), status));
             let steps =
                 if verdict.edge_id.is_some() { [metadata, status] } else { [status, metadata] };
             for (subresource, patch) in steps.into_iter().flatten() {
@@ -186,7 +187,7 @@ impl Orders {
     async fn patch(
         &self,
         Verdict { kind, meta, .. }: &Verdict,
-        subresource: &str,
+        subresource: Option<&str>,
         patch: Value,
     ) -> Result<(), String> {
         let (group, plural) = match kind {
@@ -197,8 +198,11 @@ impl Orders {
             kube::core::Request::new(format!("/{group}/namespaces/{}/{plural}", meta.namespace));
         let params =
             PatchParams { field_manager: Some("doorman".into()), ..PatchParams::default() };
-        let request =
-            api.patch(&format!("{}{subresource}", meta.name), &params, &Patch::Strategic(patch));
+        let patch = Patch::Strategic(patch);
+        let request = match subresource {
+            Some(subresource) => api.patch_subresource(subresource, &meta.name, &params, &patch),
+            None => api.patch(&meta.name, &params, &patch),
+        };
         let request = request.map_err(|error| error.to_string())?;
         self.link.call(async |client| unless(404, client.request_text(request).await)).await
     }

@@ -43,7 +43,7 @@ fn every_example_passes_check() {
     let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/config")).unwrap();
     let examples: Vec<_> = folder
         .map(|entry| entry.unwrap().path().display().to_string())
-        .filter(|path| path.ends_with(".yaml") && !path.ends_with("/rbac.yaml"))
+        .filter(|path| path.ends_with(".yaml") && !path.contains("/config/rbac"))
         .collect();
     assert!(!examples.is_empty());
 

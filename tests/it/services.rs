@@ -316,7 +316,16 @@ fn the_local_policy_follows_the_health_check_node_port(api: &Api, doorman: &Door
     api.wait_for_addresses(&service, &[FIRST]);
     doorman.wait_for_healthy("default/local", 2);
 
-    eventually_eq("weights", [3, 1], || [1, 2].map(|n| doorman.backend(&behind(n, 1090)).weight));
+    eventually_eq("weights", [3, 1], || {
+        let status = doorman.status();
+        status
+            .pool("default/local")
+            .unwrap()
+            .backends
+            .iter()
+            .map(|it| it.weight)
+            .collect::<Vec<_>>()
+    });
     // Each worker takes its own turns, so the split is not exact.
     eventually("node 1 gets three times as many", || {
         (56..=64).contains(&tcp::tally(&front(1090), 80)["1"])
