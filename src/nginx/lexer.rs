@@ -47,11 +47,14 @@ pub struct Lexer<'a> {
     /// Where the last token began.
     start: usize,
     offset: usize,
+    /// What ends a comment. To nginx a lone CR does not, so it does only in a file with no LF.
+    line_end: &'static str,
 }
 
 impl<'a> Lexer<'a> {
     pub fn new(source: &'a Arc<Source>) -> Self {
-        Self { source, start: 0, offset: 0 }
+        let line_end = if source.text.contains('\n') { "\n" } else { "\r" };
+        Self { source, start: 0, offset: 0, line_end }
     }
 
     /// At the last token.
@@ -69,7 +72,7 @@ impl<'a> Lexer<'a> {
                 Some('}') => return Ok(Token::Close),
                 Some(c) if is_space(c) => continue,
                 Some('#') => {
-                    self.skip_past("\n");
+                    self.skip_past(self.line_end);
                     continue;
                 }
                 Some(quote @ ('"' | '\'')) => self.quoted(quote)?,
@@ -96,7 +99,7 @@ impl<'a> Lexer<'a> {
             match (long, self.bump()) {
                 (_, None) => return Err(self.fault("this `{` is never closed")),
                 (Some(level), _) => self.skip_past(&format!("]{level}]")),
-                (_, Some('-')) if rest.starts_with("--") => self.skip_past("\n"),
+                (_, Some('-')) if rest.starts_with("--") => self.skip_past(self.line_end),
                 (_, Some(quote @ ('"' | '\''))) => _ = self.skip_string(quote),
                 (_, Some('{')) => depth += 1,
                 (_, Some('}')) => depth -= 1,
@@ -206,6 +209,8 @@ mod tests {
         for (text, expected) in [
             ("a b;c{}", &["a", "b", "Semicolon", "c", "Open", "Close"][..]),
             ("a#b #c\nd}", &["a#b", "d}"]),
+            ("#a\rb", &["b"]),
+            ("#a\rb\nc", &["c"]),
             ("${a}b{", &["${a}b", "Open"]),
             (r#""a;\"b" 'c"' d"e"#, &["a;\"b", "c\"", "d\"e"]),
             (r"a\ b\;\n ~\.\\x", &["a\\ b\\;\n", "~\\.\\x"]),

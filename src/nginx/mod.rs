@@ -23,6 +23,8 @@ mod settings;
 mod side;
 mod ssl;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod upstream;
 mod values;

@@ -120,6 +120,10 @@ impl<'a> Ssl<'a> {
             let fault = listen.fault("clients are verified against `ssl_client_certificate` alone");
             cx.report.warn(fault.hint("add to it any CA of theirs in `ssl_trusted_certificate`"));
         }
+        if side.verify == Verify::OptionalNoCa && ca().is_ok() {
+            let fault = listen.fault("with `optional_no_ca`, no client counts as verified");
+            cx.report.warn(fault.hint("`optional` verifies those that show a certificate"));
+        }
         let settings = tls::Server {
             identities: owner.clients.identities()?,
             client_auth,

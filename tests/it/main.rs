@@ -20,6 +20,7 @@ mod exhaustion;
 mod health;
 mod limits;
 mod listeners;
+mod nginx_language;
 mod nginx_upstreams;
 mod nodes;
 mod outages;
