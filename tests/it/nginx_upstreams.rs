@@ -275,17 +275,17 @@ fn a_failing_check_takes_a_peer_out_and_it_comes_back_slowly() {
 #[test]
 fn checks_open_with_the_pools_proxy_header() {
     isolate();
-    let first_bytes = |version: &str| {
-        let backend = TcpListener::bind("127.0.1.1:8080").unwrap();
-        let keys = format!("addresses: [127.0.1.1:8080]\ntcpPorts: [80]\nproxyProtocol: {version}");
+    let first_bytes = |version: &str, address: &str| {
+        let backend = TcpListener::bind(address).unwrap();
+        let keys = format!("addresses: [{address}]\ntcpPorts: [80]\nproxyProtocol: {version}");
         let _doorman = Doorman::start(&pool(&keys));
         let ((mut check, from), mut bytes) = (backend.accept().unwrap(), Vec::new());
         check.read_to_end(&mut bytes).unwrap();
         (from, String::from_utf8(bytes).unwrap())
     };
-    let (from, header) = first_bytes("v1");
+    let (from, header) = first_bytes("v1", "127.0.1.1:8080");
     assert_eq!(header, format!("PROXY TCP4 {} 127.0.1.1 {} 8080\r\n", from.ip(), from.port()));
-    assert_eq!(first_bytes("v2").1, "\r\n\r\n\0\r\nQUIT\n\x20\0\0\0");
+    assert_eq!(first_bytes("v2", "127.0.1.2:8080").1, "\r\n\r\n\0\r\nQUIT\n\x20\0\0\0");
 }
 
 #[test]
