@@ -29,5 +29,6 @@ pub fn read(stream: &Block, plan: &mut Plan, cx: &mut Context) {
         servers.push(Server::read(block, settings, &mut upstreams, cx));
     }
     plan.listeners = listeners::gather(&servers, &mut upstreams, cx);
+    plan.idle_logs = outer.route.logs.into_iter().map(|log| log.sink).collect();
     plan.pools = upstreams.into_pools();
 }

@@ -58,6 +58,8 @@ pub struct Plan {
     pub watch_config: bool,
     /// Where Doorman's own log goes, and from which level; stderr if empty.
     pub logs: Vec<(Sink, Level)>,
+    /// Access logs that are opened even if no route writes to them, as nginx opens all it is told of.
+    pub idle_logs: Vec<Sink>,
     pub pools: Vec<Pool>,
     pub listeners: Vec<Listener>,
 }

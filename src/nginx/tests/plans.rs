@@ -70,6 +70,7 @@ fn a_server_inherits_from_anywhere_in_stream_and_replaces_lists() {
     };
     assert_eq!(traits(&plan.listeners[0]), (Some(seconds(1)), false, 1));
     assert_eq!(traits(&plan.listeners[1]), (Some(seconds(2)), true, 0));
+    assert_eq!(plan.idle_logs, [Sink::File { path: "/srv/a.log".into(), gzip: false }]);
 }
 
 #[test]
