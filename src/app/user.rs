@@ -58,7 +58,9 @@ impl User {
         start: impl FnOnce() -> io::Result<T> + Send,
     ) -> io::Result<T> {
         self.join_groups()?;
+        let runtime = tokio::runtime::Handle::current();
         let as_user = || {
+            let _entered = runtime.enter();
             let (uid, raw) = (thread::Uid::from_raw(self.uid.as_raw()), CapabilitySet::NET_RAW);
             thread::set_keep_capabilities(true)?;
             thread::set_thread_res_uid(uid, uid, uid)?;

@@ -239,7 +239,10 @@ impl Master<'_> {
 
     fn restart(&mut self) {
         self.started = Instant::now();
-        match Child::spawn(self.current.binary.clone(), self.read(), None, self.mail.clone()) {
+        // The child would say why to a stderr that a daemon does not have.
+        let explain = |problems: Problems| tracing::error!("{}", problems.into_one().message);
+        let settings = Settings::load(self.flags).map_err(explain).ok();
+        match Child::spawn(self.current.binary.clone(), settings, None, self.mail.clone()) {
             Ok(child) => self.current = child,
             Err(error) => tracing::error!("cannot start a process, and will keep trying: {error}"),
         }
