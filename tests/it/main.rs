@@ -22,6 +22,7 @@ mod limits;
 mod listeners;
 mod nginx_language;
 mod nginx_upstreams;
+mod nginx_process;
 mod nodes;
 mod outages;
 mod programs;
