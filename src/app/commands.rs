@@ -1,7 +1,7 @@
 //! What an operator can ask of the running process.
 
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 use tokio::sync::oneshot;
@@ -15,6 +15,8 @@ use crate::handover::{self, Bequest, Occasion, Successor};
 use crate::plan::{Plan, Problem};
 use crate::proxy::Growth;
 use crate::telemetry::output;
+
+const AS_GOOD_AS_NEVER: Duration = Duration::from_hours(365 * 24);
 
 pub type Reply = oneshot::Sender<Result<String, Problem>>;
 
@@ -178,7 +180,11 @@ impl App {
 
     pub(super) fn begin_shutdown(&mut self) {
         let timeout = self.plan.shutdown_timeout;
-        tracing::info!("stopping once idle, or in {}", humantime::format_duration(timeout));
+        if timeout < AS_GOOD_AS_NEVER {
+            tracing::info!("stopping once idle, or in {}", humantime::format_duration(timeout));
+        } else {
+            tracing::info!("stopping once idle");
+        }
         let _ = sd_notify::notify(&[NotifyState::Stopping]);
         self.shutdown = Some(Shutdown::begin(timeout, Instant::now()));
         self.admin.set_ready(false);

@@ -61,7 +61,7 @@ impl App {
         Setup { mut origin, threads, state_dir, conduct }: Setup,
         predecessor: Option<&Predecessor>,
     ) -> Result<Self, Problem> {
-        let Conduct { dialect, user, master, traces } = conduct;
+        let Conduct { dialect, mut user, master, traces } = conduct;
         let successor = master.map_or_else(|| Successor::At(locate_binary()), Successor::Through);
         let signals = Signals::listen(dialect).map_err(failed("handle signals"))?;
         let mut config_watch = super::ConfigWatch::default();
@@ -69,7 +69,7 @@ impl App {
         let plan = origin.load(predecessor.is_some())?;
         let routes = plan.listeners.iter().flat_map(Listener::all_routes);
         let transparent = routes.flat_map(|route| &route.source).any(|source| source.transparent);
-        let proxy = match &user {
+        let proxy = match &mut user {
             Some(user) if transparent => user.with_raw_network(|| Proxy::start(threads)),
             _ => Proxy::start(threads),
         };

@@ -11,11 +11,11 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use crate::plan::{Place, Problem};
 
-#[derive(Clone, PartialEq)]
 pub struct User {
     name: String,
     uid: Uid,
     gid: Gid,
+    joined: bool,
 }
 
 impl User {
@@ -33,18 +33,27 @@ impl User {
             (None, None) => user.gid,
             (None, Some(group)) => return Err(unknown("group", group)),
         };
-        Ok((!user.uid.is_root()).then(|| Self { name: name.into(), uid: user.uid, gid }))
+        Ok((!user.uid.is_root()).then(|| Self {
+            name: name.into(),
+            uid: user.uid,
+            gid,
+            joined: false,
+        }))
     }
 
     /// For good, and in every thread.
-    pub(super) fn assume(&self) -> Result<(), Problem> {
+    pub(super) fn assume(mut self) -> Result<(), Problem> {
         self.join_groups().and_then(|()| Ok(unistd::setuid(self.uid)?)).map_err(|error| {
             Problem::new(format!("cannot become the user {}: {error}", self.name))
                 .hint("where root is the only user, as in some containers, write `user root;`")
         })
     }
 
-    fn join_groups(&self) -> io::Result<()> {
+    fn join_groups(&mut self) -> io::Result<()> {
+        // The C library aborts if a thread that is no longer root cannot do as the others do.
+        if std::mem::replace(&mut self.joined, true) {
+            return Ok(());
+        }
         unistd::initgroups(&CString::new(&*self.name)?, self.gid)?;
         Ok(unistd::setgid(self.gid)?)
     }
@@ -54,7 +63,7 @@ impl User {
     /// A capability is a thread's own, and is lost when its user changes, which for these threads
     /// [`Self::assume`] then does not do.
     pub(super) fn with_raw_network<T: Send>(
-        &self,
+        &mut self,
         start: impl FnOnce() -> io::Result<T> + Send,
     ) -> io::Result<T> {
         self.join_groups()?;

@@ -5,8 +5,7 @@ use crate::plan::text::Builtin;
 
 /// In the words of nginx's build script, since that is what scripts look for.
 const MODULES: &str = "--with-stream --with-stream_realip_module --with-stream_ssl_module \
-    --with-stream_ssl_preread_module --without-http --without-stream_pass_module \
-    --without-stream_upstream_least_time_module";
+    --with-stream_ssl_preread_module";
 
 pub fn text(flags: &Flags) -> String {
     let mut text = format!("nginx version: nginx/{}\n", Builtin::NGINX_VERSION);
