@@ -48,7 +48,7 @@ use crate::handover::{Master, Successor};
 use crate::plan::{Plan, Problem};
 use crate::proxy::{Growth, Proxy, Sockets};
 use crate::telemetry::log::Outlets;
-use crate::telemetry::output::{self, Sink};
+use crate::telemetry::output::{self, Output, Sink};
 
 const TICK: Duration = Duration::from_secs(1);
 const QUICK_TICK: Duration = Duration::from_millis(100);
@@ -235,6 +235,9 @@ impl App {
     /// All or nothing: opening logs and binding are all that can fail, and they come first.
     fn apply(&mut self, plan: Plan, assignment: Assignment, growth: Growth) -> Result<(), Problem> {
         self.proxy.open_logs(&plan)?;
+        for sink in &plan.idle_logs {
+            Output::open(sink).map_err(|error| unopened_log(sink, &error))?;
+        }
         let outlets =
             Outlets::open(&plan.logs).map_err(|(sink, error)| unopened_log(&sink, &error))?;
         self.sockets = self.sockets.for_plan(&plan, self.proxy.threads(), growth)?;

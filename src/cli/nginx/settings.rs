@@ -63,6 +63,6 @@ impl Settings {
     pub fn sinks(&self) -> impl Iterator<Item = &Sink> {
         let access = self.plan.listeners.iter().flat_map(Listener::all_routes);
         let access = access.flat_map(|route| &route.logs).map(|log| &log.sink);
-        self.plan.logs.iter().map(|(sink, _)| sink).chain(access)
+        self.plan.logs.iter().map(|(sink, _)| sink).chain(access).chain(&self.plan.idle_logs)
     }
 }
