@@ -9,6 +9,7 @@ use crate::hooks::Compiled;
 use crate::plan::{Plan, Problem};
 use crate::proxy::{Growth, Sockets};
 use crate::telemetry::log::Outlets;
+use crate::telemetry::output::Output;
 
 impl App {
     /// All or nothing: whatever can fail comes before the first change.
@@ -20,6 +21,9 @@ impl App {
     ) -> Result<(), Problem> {
         let compiled = Compiled::new(&plan)?;
         self.proxy.open_logs(&plan)?;
+        for sink in &plan.idle_logs {
+            Output::open(sink).map_err(|error| unopened_log(sink, &error))?;
+        }
         let outlets =
             Outlets::open(&plan.logs).map_err(|(sink, error)| unopened_log(&sink, &error))?;
         let (served, outcome) = self.with_objects(&plan);

@@ -61,7 +61,10 @@ pub fn read(bytes: &[u8]) -> Result<Option<(Header, usize)>, Malformed> {
 
 fn read_v1(bytes: &[u8]) -> Result<Option<(Header, usize)>, Malformed> {
     let Some(end) = bytes.iter().take(MAX_V1_BYTES).position(|&byte| byte == b'\n') else {
-        return if bytes.len() < MAX_V1_BYTES { Ok(None) } else { Err(Malformed) };
+        let so_far = &bytes[V1.len()..];
+        let could_be = |word: &&[u8]| word.starts_with(so_far) || so_far.starts_with(word);
+        let has_family = [&b"TCP4 "[..], b"TCP6 ", b"UNKNOWN"].iter().any(could_be);
+        return if has_family && bytes.len() < MAX_V1_BYTES { Ok(None) } else { Err(Malformed) };
     };
     let line = bytes[V1.len()..end].strip_suffix(b"\r").ok_or(Malformed)?;
     let addresses = if line.starts_with(b"UNKNOWN") {

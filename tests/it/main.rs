@@ -22,6 +22,8 @@ mod ingresses;
 mod leadership;
 mod limits;
 mod listeners;
+mod nginx_language;
+mod nginx_process;
 mod nginx_upstreams;
 mod nodes;
 mod outages;
