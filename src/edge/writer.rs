@@ -40,6 +40,8 @@ pub struct Orders {
 struct Done {
     /// The id and status last written or tried, and until when that is not done again.
     attempt: Option<(Option<String>, Vec<Entrance>, Instant)>,
+    /// The version from which that was tried, if the object turned out to have changed since.
+    outdated: Option<String>,
     failures: u32,
     announced: HashSet<(Reason, String)>,
 }
@@ -138,8 +140,17 @@ impl Orders {
             let status = status_differs(verdict).then_some((Some("status"), status));
             let steps =
                 if verdict.edge_id.is_some() { [metadata, status] } else { [status, metadata] };
-            for (subresource, patch) in steps.into_iter().flatten() {
-                self.patch(verdict, subresource, patch).await?;
+            // A request can linger in the network past this instance's term. Naming the version
+            // keeps it from undoing what the next leader has written by then.
+            let mut version = verdict.meta.resource_version.clone();
+            done.outdated = None;
+            for (subresource, mut patch) in steps.into_iter().flatten() {
+                patch["metadata"]["resourceVersion"] = version.into();
+                let Some(next) = self.patch(verdict, subresource, patch).await? else {
+                    done.outdated = Some(verdict.meta.resource_version.clone());
+                    return Ok(());
+                };
+                version = next;
             }
             if status_differs(verdict)
                 && verdict.status.iter().flat_map(|it| &it.ports).any(|port| port.error.is_none())
@@ -184,12 +195,13 @@ impl Orders {
         )
     }
 
+    /// Gives the object's new version, or `None` if it has changed or gone, as the watch will tell.
     async fn patch(
         &self,
         Verdict { kind, meta, .. }: &Verdict,
         subresource: Option<&str>,
         patch: Value,
-    ) -> Result<(), String> {
+    ) -> Result<Option<String>, String> {
         let (group, plural) = match kind {
             Kind::Service => ("api/v1", "services"),
             Kind::Ingress => ("apis/networking.k8s.io/v1", "ingresses"),
@@ -204,7 +216,13 @@ impl Orders {
             None => api.patch(&meta.name, &params, &patch),
         };
         let request = request.map_err(|error| error.to_string())?;
-        self.link.call(async |client| unless(404, client.request_text(request).await)).await
+        self.link
+            .call(async |client| match client.request::<Value>(request).await {
+                Ok(object) => Ok(object["metadata"]["resourceVersion"].as_str().map(Into::into)),
+                Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(None),
+                Err(error) => Err(error),
+            })
+            .await
     }
 
     /// An Event's name comes from what it says, so a new leader does not say it again.
@@ -256,6 +274,7 @@ impl Done {
             *id == verdict.edge_id && *status == verdict.status && Instant::now() < *until
         };
         self.attempt.as_ref().is_some_and(is_same)
+            && self.outdated.as_ref().is_none_or(|it| *it == verdict.meta.resource_version)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::harness::{
     Api, Background, Cluster, Doorman, Host, Node, Object, Setup, TcpBackend, add_address,
@@ -101,18 +101,21 @@ fn a_leader_that_is_cut_off_steps_down_before_another_leads(
     let traffic = new.traffic();
     drop_packets("ip saddr 10.0.1.2 tcp dport 16443");
     let cut = Instant::now();
-    let meanwhile = service(api, 81);
+    // The old leader still hears of this one, and its write waits in the network.
+    let contested = service(api, 84);
     assert!(holds_within(TAKEOVER, || new.leads()), "no one leads after {:?}", cut.elapsed());
     assert!(!old.leads(), "both lead");
-    api.wait_for_addresses(&meanwhile, &[ADDRESS]);
+    api.wait_for_addresses(&contested, &[ADDRESS]);
+    api.patch(&contested, json!({ "spec": { "type": "NodePort" } }));
+    eventually("the finalizer goes", || api.get(&contested)["metadata"]["finalizers"].is_null());
+    api.wait_for_addresses(&service(api, 81), &[ADDRESS]);
     new.wait_until_serving(81);
 
-    api.wait_for_event(&meanwhile, "Normal", "Serving");
-    let before = (holder(api), api.writes(&["services"]));
+    let before = (holder(api), api.get(&contested));
     restore_packets();
     old.wait_until_serving(81);
     api.wait_for_renewals();
-    assert_eq!((holder(api), api.writes(&["services"])), before);
+    assert_eq!((holder(api), api.get(&contested)), before);
     assert!(!old.leads());
     traffic.stop();
 }

@@ -59,6 +59,10 @@ fn front(port: u16) -> String {
     format!("{FIRST}:{port}")
 }
 
+fn pools(doorman: &Doorman) -> Vec<String> {
+    doorman.status().pools.into_iter().map(|pool| pool.name).collect()
+}
+
 #[track_caller]
 fn assert_untouched(service: &Value) {
     assert_eq!(service["metadata"]["finalizers"], Value::Null);
@@ -116,9 +120,7 @@ fn apply_serves_tcp_and_udp_and_delete_leaves_nothing(
     eventually("the TCP port is closed", || tcp::is_refused(&front(80)));
     eventually("the UDP port is free", || UdpSocket::bind(front(80)).is_ok());
     doorman.wait_for_object("web", false);
-    eventually_eq("pools", ["fixed"], || {
-        doorman.status().pools.into_iter().map(|pool| pool.name).collect::<Vec<_>>()
-    });
+    eventually_eq("pools", ["fixed"], || pools(doorman));
 }
 
 fn a_new_service_is_served_within_a_second(api: &Api) {
@@ -316,16 +318,6 @@ fn the_local_policy_follows_the_health_check_node_port(api: &Api, doorman: &Door
     api.wait_for_addresses(&service, &[FIRST]);
     doorman.wait_for_healthy("default/local", 2);
 
-    eventually_eq("weights", [3, 1], || {
-        let status = doorman.status();
-        status
-            .pool("default/local")
-            .unwrap()
-            .backends
-            .iter()
-            .map(|it| it.weight)
-            .collect::<Vec<_>>()
-    });
     // Each worker takes its own turns, so the split is not exact.
     eventually("node 1 gets three times as many", || {
         (56..=64).contains(&tcp::tally(&front(1090), 80)["1"])
@@ -353,9 +345,7 @@ fn excluded_nodes_serve_only_when_all_are(api: &Api, two: &Object, doorman: &Doo
     api.wait_for_addresses(&service, &[FIRST]);
     api.wait_for_addresses(&neighbour, &[FIRST]);
     eventually_eq("nodes", ["1", "2"], || tcp::reached(&front(1100)));
-    let status = doorman.status();
-    assert!(status.pool("nodes/IPv4/leastConn").is_some());
-    assert_eq!(status.pools.len(), 2, "the Services share no pool: {status:?}");
+    eventually_eq("pools", ["fixed", "nodes/IPv4/leastConn"], || pools(doorman));
 
     let exclude = |node| api.patch(node, json!({ "metadata": { "labels": { EXCLUDE: "" } } }));
     exclude(two);

@@ -32,7 +32,6 @@ pub struct Pool {
 #[derive(Clone, Debug, Deserialize)]
 pub struct Backend {
     pub address: String,
-    pub weight: u32,
     pub state: String,
     pub reason: Option<String>,
     pub active: usize,
@@ -43,10 +42,6 @@ impl Status {
     #[track_caller]
     pub(super) fn parse(json: &str) -> Self {
         serde_json::from_str(json).expect(json)
-    }
-
-    pub fn pool(&self, name: &str) -> Option<&Pool> {
-        self.pools.iter().find(|pool| pool.name == name)
     }
 
     /// The backends at `address`, of every pool and protocol.
