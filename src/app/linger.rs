@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{App, QUICK_TICK, Signals, Wish};
+use super::{App, Dialect, QUICK_TICK, Signals, Wish};
 use crate::proxy::Proxy;
 use crate::telemetry::output;
 
@@ -15,7 +15,10 @@ pub struct Remnant {
 impl App {
     /// Lets go of the sockets, the state directory, and every watch and check.
     pub(super) fn into_remnant(self) -> Remnant {
-        Remnant { proxy: self.proxy, signals: self.signals, timeout: self.plan.shutdown_timeout }
+        // nginx's `worker_shutdown_timeout` is about this too; `shutdownTimeout` is only about TERM.
+        let timeout =
+            if self.dialect == Dialect::Nginx { self.plan.shutdown_timeout } else { Duration::MAX };
+        Remnant { proxy: self.proxy, signals: self.signals, timeout }
     }
 }
 

@@ -113,7 +113,7 @@ impl Placed {
         let before = std::mem::replace(&mut self.state, state);
         if before != state {
             self.since = now;
-            let (pool, address) = (&pool.name, &self.backend.address);
+            let (pool, address) = (&pool.name, self.backend.name());
             match (before, state) {
                 (State::Checking, State::Healthy) | (_, State::Draining | State::Checking) => {}
                 (_, State::Down | State::Ejected) if !self.is_marked_down() => {

@@ -104,19 +104,21 @@ pub fn of_pool(pool: &Pool, discovery: &Discovery) -> PoolStatus {
             .chain(unmatched)
             .map(|(name, reason)| LeftOut { name, reason })
             .collect(),
-        backends: shown.map(|((protocol, _), placed)| of_backend(*protocol, placed)).collect(),
+        backends: shown
+            .map(|((protocol, _), placed)| of_backend(pool, *protocol, placed))
+            .collect(),
     }
 }
 
-fn of_backend(protocol: Protocol, placed: &Placed) -> BackendStatus {
+fn of_backend(pool: &Pool, protocol: Protocol, placed: &Placed) -> BackendStatus {
     let Placed { backend, member, .. } = placed;
     BackendStatus {
         protocol,
-        address: backend.address.to_string(),
+        address: backend.name(),
         name: member.name.clone(),
         node: member.node.as_ref().map(|node| node.name.clone()),
         role: member.role,
-        weight: member.weight.get(),
+        weight: placed.weight(&pool.plan).get(),
         state: placed.state,
         state_age_seconds: placed.since.elapsed().as_secs(),
         reason: placed.reason(),

@@ -155,6 +155,7 @@ pub fn port_service(
 pub fn election(
     source: &Arc<Source>,
     At { offset, value: entry }: At<Election>,
+    class: Option<&str>,
 ) -> Result<plan::Election, Problem> {
     let usual = plan::Election::default();
     let lease = span(&entry.lease_duration).unwrap_or(usual.lease);
@@ -163,9 +164,12 @@ pub fn election(
             .at(&source.place(offset))
             .hint("15s is usual"));
     }
+    // Each class needs a leader of its own.
+    let of_class =
+        class.map(|class| class.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
     Ok(plan::Election {
         namespace: entry.namespace.map_or(usual.namespace, |it| it.0.0),
-        name: entry.name.map_or(usual.name, |it| it.0.0),
+        name: entry.name.map(|it| it.0.0).or(of_class).unwrap_or(usual.name),
         lease,
     })
 }

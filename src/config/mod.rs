@@ -92,10 +92,9 @@ fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
     plan.admin = admin_listeners(source, &mut file);
     plan.services = file.services.map(|entry| edge::services(source, entry)).transpose()?;
     file.port_service.map_or(Ok(()), |entry| edge::port_service(source, entry, &mut plan))?;
-    plan.election = file.leader_election.map(|entry| edge::election(source, entry)).transpose()?;
-    if plan.services.is_some() {
-        plan.election.get_or_insert_default();
-    }
+    let election = file.leader_election.or_else(|| plan.services.is_some().then(At::default));
+    let class = plan.services.as_ref().map(|services| services.class.as_str());
+    plan.election = election.map(|entry| edge::election(source, entry, class)).transpose()?;
     plan.home = ClusterChoice {
         context: file.cluster.value.context,
         kubeconfig: file.cluster.value.kubeconfig.map(|path| beside(source, &path)),

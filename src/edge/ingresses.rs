@@ -1,6 +1,6 @@
 //! Plans an Ingress, as TLS passed through by server name.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -12,24 +12,9 @@ use crate::plan::{Pattern, Preread, Protocol, Route};
 
 const PORT: u16 = 443;
 const PREREAD: Preread = Preread { timeout: Duration::from_secs(10), max_bytes: 64 << 10 };
-/// The reservations must fit one ConfigMap, whatever one namespace does.
-const MAX_HOSTS_PER_NAMESPACE: usize = 1000;
 
 /// All Ingresses hold their port together. No Service's key can be this.
 static INGRESSES: LazyLock<Arc<str>> = LazyLock::new(|| "ingresses".into());
-
-/// A ConfigMap's key cannot hold `*`, and a host cannot hold `_`.
-fn ledger_key(host: &str) -> String {
-    host.replacen('*', "_", 1)
-}
-
-/// Whether some server name would match both.
-fn overlap(a: &str, b: &str) -> bool {
-    let covers = |wide: &str, other: &str| {
-        wide.strip_prefix('_').is_some_and(|suffix| other.ends_with(suffix))
-    };
-    a == b || covers(a, b) || covers(b, a)
-}
 
 impl Planner<'_> {
     fn kept_address(&self, ingress: &Ingress, asked: &[IpAddr]) -> Option<IpAddr> {
@@ -57,8 +42,18 @@ impl Planner<'_> {
             verdict.note(Reason::TlsPassthrough, "tls.secretName is not used: TLS is passed through, so the backend must speak it itself");
         }
         let Some(asked) = self.asked_addresses(None, verdict) else { return };
+        // Passing a host through for its `/` would send its other paths to the wrong backend.
+        let with_paths: HashMap<_, _> = ingress
+            .rules
+            .iter()
+            .filter(|it| it.path != "/")
+            .map(|it| (&it.host, &it.path))
+            .collect();
+        let is_ours =
+            |rule: &&Rule| self.reserve(rule, with_paths.get(&rule.host).copied(), verdict);
+        let rules: Vec<_> = ingress.rules.iter().filter(is_ours).collect();
         let routes: Vec<_> =
-            ingress.rules.iter().filter_map(|rule| self.route(ingress, rule, verdict)).collect();
+            rules.iter().filter_map(|rule| self.route(ingress, rule, verdict)).collect();
         let spot = |ip| (ip, Protocol::Tcp, PORT);
         let is_free = |&ip: &IpAddr| self.book.objection(spot(ip), &INGRESSES).is_none();
         let shared = self
@@ -74,7 +69,8 @@ impl Planner<'_> {
         let chosen = chosen
             .or_else(|| self.book.addresses().find(is_free))
             .or_else(|| self.book.addresses().next());
-        let Some(ip) = chosen.filter(|_| !routes.is_empty()) else { return };
+        // It holds the port even while it has no backend, or its hosts could fall to a Service.
+        let Some(ip) = chosen.filter(|_| !rules.is_empty()) else { return };
 
         let (serve, error) = self.take(spot(ip), &INGRESSES, verdict);
         for route in routes.into_iter().filter(|_| serve) {
@@ -93,23 +89,36 @@ impl Planner<'_> {
         verdict.status.push(Entrance { ip, ip_mode: None, ports });
     }
 
+    /// Says whether a rule can be served by name, and its host is its namespace's.
+    fn reserve(
+        &mut self,
+        Rule { host, .. }: &Rule,
+        path: Option<&String>,
+        verdict: &mut Verdict,
+    ) -> bool {
+        let (reason, message) = match path {
+            _ if host.is_empty() => (
+                Reason::NeedsHttp,
+                "a rule without a host cannot be routed by TLS server name".into(),
+            ),
+            Some(path) => (
+                Reason::NeedsHttp,
+                format!(
+                    "{host} is not served: its path {path:.200} takes HTTP, and only TLS is passed through"
+                ),
+            ),
+            None => match self.hosts.reserve(host, &verdict.meta.namespace) {
+                Ok(reserved) => return reserved,
+                Err(why) => (Reason::HostReserved, format!("{host} {why}")),
+            },
+        };
+        verdict.note(reason, message);
+        false
+    }
+
     fn route(&mut self, ingress: &Ingress, rule: &Rule, verdict: &mut Verdict) -> Option<Route> {
         let (host, namespace) = (&rule.host, &ingress.meta.namespace);
-        let Some(server_names) = Pattern::of_host(host).ok().filter(|_| !host.is_empty()) else {
-            verdict.note(
-                Reason::NeedsHttp,
-                "a rule without a host cannot be routed by TLS server name",
-            );
-            return None;
-        };
-        // Passing the host through for its `/` would send its other paths to the wrong backend.
-        if let Some(other) = ingress.rules.iter().find(|it| it.host == *host && it.path != "/") {
-            verdict.note(Reason::NeedsHttp, format!("{host} is not served: its path {:.200} takes HTTP, and only TLS is passed through", other.path));
-            return None;
-        }
-        if !self.reserve(host, namespace, verdict) {
-            return None;
-        }
+        let server_names = Pattern::of_host(host).ok()?;
         let service =
             self.inputs.objects.services.get(format!("{namespace}/{}", rule.service).as_str());
         let port = service.and_then(|service| {
@@ -134,27 +143,5 @@ impl Planner<'_> {
         self.routed.insert(host.clone(), ingress.meta.key());
         let route = self.targets.route(service, port, Protocol::Tcp, verdict);
         Some(Route { server_names, name: host.clone(), is_default: false, ..route })
-    }
-
-    /// Says whether the host is this namespace's. One that is free is claimed, and served once that is written.
-    fn reserve(&mut self, host: &str, namespace: &str, verdict: &mut Verdict) -> bool {
-        let (key, ledger) = (ledger_key(host), self.inputs.objects.hosts.values().next());
-        if ledger.and_then(|ledger| ledger.0.get(&key)).is_some_and(|owner| owner == namespace) {
-            return true;
-        }
-        let reserved = || ledger.iter().flat_map(|ledger| &ledger.0).chain(&self.claims);
-        if reserved().any(|(other, owner)| owner != namespace && overlap(other, &key)) {
-            verdict.note(Reason::HostReserved, format!("{host} is reserved for another namespace"));
-        } else if reserved().filter(|(_, owner)| *owner == namespace).count()
-            >= MAX_HOSTS_PER_NAMESPACE
-        {
-            verdict.note(
-                Reason::HostReserved,
-                format!("{host} is past this namespace's {MAX_HOSTS_PER_NAMESPACE} hosts"),
-            );
-        } else {
-            self.claims.insert(key, namespace.into());
-        }
-        false
     }
 }

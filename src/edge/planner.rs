@@ -10,6 +10,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::book::{Book, Spot};
+use super::hosts::Hosts;
 use super::targets::Targets;
 use super::verdict::{Kind, Reason, Verdict};
 use crate::cluster::Snapshot;
@@ -49,7 +50,7 @@ pub(super) struct Planner<'a> {
     pub book: Book<'a>,
     pub targets: Targets<'a>,
     pub listeners: BTreeMap<Spot, Listener>,
-    pub claims: BTreeMap<String, String>,
+    pub hosts: Hosts,
     /// Which Ingress each host is routed for.
     pub routed: HashMap<String, Arc<str>>,
 }
@@ -99,7 +100,7 @@ pub fn plan(inputs: &Inputs) -> Outcome {
         book: Book::new(config, inputs.plan),
         targets: Targets::new(config, &objects.slices, inputs.all_nodes_excluded),
         listeners: BTreeMap::new(),
-        claims: BTreeMap::new(),
+        hosts: Hosts::new(objects.hosts.values().flat_map(|ledger| &ledger.0)),
         routed: HashMap::new(),
     };
     for (object, _, verdict) in cases.iter_mut().filter(|(_, ours, _)| *ours) {
@@ -115,7 +116,7 @@ pub fn plan(inputs: &Inputs) -> Outcome {
         }
     }
 
-    let Planner { targets, listeners, claims, .. } = planner;
+    let Planner { targets, listeners, hosts, .. } = planner;
     let mut sources = objects.clone();
     sources.services.retain(|key, _| targets.used.contains_key(key));
     sources.ingresses.retain(|_, ingress| ingress.class.as_ref() == Some(&config.class));
@@ -124,7 +125,7 @@ pub fn plan(inputs: &Inputs) -> Outcome {
         listeners: listeners.into_values().collect(),
         pools: targets.pools.into_values().collect(),
         verdicts: cases.into_iter().map(|(.., verdict)| verdict).collect(),
-        claims,
+        claims: hosts.claims,
         sources,
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use kube::core::Expression;
 
@@ -15,7 +16,9 @@ use crate::plan::{
 };
 
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
-const UDP_IDLE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
+const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A pod's usual grace. A sender that expects no answer would else stay on its address for ever.
+const UDP_DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn included() -> Vec<NodeSelector> {
     let either = [
@@ -169,6 +172,7 @@ impl<'a> Targets<'a> {
         Pool {
             fixed: addresses.into_iter().map(member).collect(),
             ejection: Some(Ejection::default()),
+            drain_timeout: (port.protocol == "UDP").then_some(UDP_DRAIN_TIMEOUT),
             ..pool
         }
     }

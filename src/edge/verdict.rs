@@ -2,6 +2,9 @@
 
 use crate::cluster::objects::{DOMAIN, Entrance, Meta};
 
+/// Each becomes an Event.
+const MAX_PROBLEMS: usize = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub enum Kind {
     Service,
@@ -61,7 +64,7 @@ impl Verdict {
 
     pub fn note(&mut self, reason: Reason, message: impl Into<String>) {
         let problem = (reason, message.into());
-        if !self.problems.contains(&problem) {
+        if self.problems.len() < MAX_PROBLEMS && !self.problems.contains(&problem) {
             self.problems.push(problem);
         }
     }

@@ -23,7 +23,8 @@ const OBJECTS_PER_ROUND: usize = 64;
 /// How long a write may take to come back through the watch before it is made again.
 const ECHO: Duration = Duration::from_secs(5);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
-const MAX_EVENTS_PER_OBJECT: usize = 16;
+/// The API server forgets an Event after an hour, so a problem that stands is told this often.
+const REMINDER_SECONDS: i64 = 30 * 60;
 
 /// What the cluster should say, and the means to make it so.
 pub struct Orders {
@@ -48,7 +49,11 @@ struct Done {
 
 pub async fn run(mut orders: watch::Receiver<Option<Rc<Orders>>>) {
     let mut done: HashMap<String, Done> = HashMap::new();
+    let mut period = reminder_period();
     loop {
+        if std::mem::replace(&mut period, reminder_period()) != period {
+            done.values_mut().for_each(|done| done.announced.clear());
+        }
         let current = orders.borrow_and_update().clone();
         let more = match current.filter(|orders| orders.term.is_held()) {
             Some(orders) => orders.carry_out(&mut done).await,
@@ -61,6 +66,10 @@ pub async fn run(mut orders: watch::Receiver<Option<Rc<Orders>>>) {
             }
         }
     }
+}
+
+fn reminder_period() -> i64 {
+    jiff::Timestamp::now().as_second() / REMINDER_SECONDS
 }
 
 impl Orders {
@@ -117,11 +126,8 @@ impl Orders {
     }
 
     fn is_due(&self, verdict: &Verdict, done: Option<&Done>) -> bool {
-        let news = verdict
-            .problems
-            .iter()
-            .take(MAX_EVENTS_PER_OBJECT)
-            .any(|it| done.is_none_or(|done| !done.announced.contains(it)));
+        let news =
+            verdict.problems.iter().any(|it| done.is_none_or(|done| !done.announced.contains(it)));
         let differs = self.metadata_patch(verdict).is_some() || status_differs(verdict);
         match done.filter(|done| done.has_just_tried(verdict)) {
             Some(done) => news && done.failures == 0,
@@ -166,7 +172,7 @@ impl Orders {
             }
         }
         done.announced.retain(|problem| verdict.problems.contains(problem));
-        for problem in verdict.problems.iter().take(MAX_EVENTS_PER_OBJECT) {
+        for problem in verdict.problems.iter() {
             if !done.announced.contains(problem) {
                 tracing::warn!("{} {}: {}", verdict.kind, verdict.meta.key(), problem.1);
                 self.announce(verdict, problem.0, &problem.1).await?;
@@ -232,7 +238,8 @@ impl Orders {
         reason: Reason,
         message: &str,
     ) -> Result<(), String> {
-        let digest = xxh3_64(format!("{}{reason}{message}", meta.uid).as_bytes());
+        let digest =
+            xxh3_64(format!("{}{reason}{message}{}", meta.uid, reminder_period()).as_bytes());
         let now = Some(Time(k8s_openapi::jiff::Timestamp::now()));
         let event = Event {
             metadata: cluster::written_meta(&format!("doorman.{digest:016x}")),

@@ -61,6 +61,14 @@ impl Backend {
         })
     }
 
+    /// Its address for a person: without a port, if it serves at whichever a route asks for.
+    pub fn name(&self) -> String {
+        match self.address.inet() {
+            Some(address) if address.port() == 0 => address.ip().to_string(),
+            _ => self.address.to_string(),
+        }
+    }
+
     /// Connections or sessions open now, and attempts under way.
     pub fn active(&self) -> u32 {
         self.active.load(Relaxed)

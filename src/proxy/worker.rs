@@ -235,6 +235,7 @@ impl Worker {
             }
             self.leave_post(index);
         }
+        self.udp.end_displaced(&mut self.poller, &self.posts);
     }
 
     fn leave_post(&mut self, index: usize) {

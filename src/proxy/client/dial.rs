@@ -251,7 +251,7 @@ impl Client {
     pub fn blame(&self, backend: &Claim, error: &io::Error) -> Cause {
         let kind = ConnectError::from(error);
         self.listener.tally.connect_errors[kind as usize].add(1);
-        let (name, address) = (&self.listener.stats.name, &backend.address);
+        let (name, address) = (&self.listener.stats.name, backend.name());
         if kind == ConnectError::Resources {
             tracing::error!(
                 "{name}: this host has no descriptor, source address or port to reach {address} with: {error}"

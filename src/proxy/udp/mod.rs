@@ -155,6 +155,17 @@ impl Sessions {
         });
     }
 
+    /// Where a port is a cluster object's, it may pass to another tenant, or be shut to a client.
+    /// A session would not notice, and might never end by itself.
+    pub fn end_displaced(&mut self, poller: &mut Poller, posts: &Slab<Manned>) {
+        self.close_each(poller, |Session { key, client, .. }| {
+            let now = Some(&posts[key.post].listener.plan).filter(|plan| plan.socket.optional)?;
+            let denied = now.access.as_ref().is_some_and(|access| !access.admits(client.peer.ip()));
+            let moved = now.routes[0].action != client.route().action;
+            denied.then_some(Cause::Denied).or(moved.then_some(Cause::ListenerClosed))
+        });
+    }
+
     /// Acts on what the control plane thinks of each session's backend.
     pub fn review(&mut self, poller: &mut Poller) {
         let now = poller.now;
