@@ -1,12 +1,16 @@
 //! Finding clusters and signing in to them, in the ways that kubectl does.
 
 use std::fs;
+use std::time::Duration;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::json;
 
-use crate::harness::{Cluster, Kubeconfig, Node, Scratch, Setup, TcpBackend, isolate, pool, tcp};
+use crate::harness::{
+    Authority, Cluster, Kubeconfig, Node, Scratch, Setup, Stub, TcpBackend, holds_within, isolate,
+    pool, tcp,
+};
 
 fn one_pool() -> Setup {
     Setup::new().config(&pool("nodeSelectors: [{}]\ntcpPorts: [{src: 80, dest: 8080}]"))
@@ -185,4 +189,35 @@ fn only_the_current_context_is_used_unless_another_is_named(east: &Cluster, west
 fn a_server_that_another_authority_vouches_for_is_not_trusted(east: &Cluster, west: &Cluster) {
     let setup = with_kubeconfig(&east.kubeconfig().authority(&west.authority_path()));
     setup.run(&["check", "--live"]).fails_with(&["certificate"]);
+}
+
+#[test]
+fn contexts_with_one_authority_are_one_cluster_only_if_their_paths_agree() {
+    isolate();
+    let check = |servers: [&str; 2]| {
+        let setup = one_pool().flag("--context", "a").flag("--context", "b");
+        let authority = setup.home.write("ca.crt", Authority::new().certificate());
+        let context = |name, server| Kubeconfig::new(server).context(name).authority(&authority);
+        let contexts = [context("a", servers[0]), context("b", servers[1])];
+        setup.home.write(".kube/config", Kubeconfig::merged(&contexts));
+        setup.run(&["check"])
+    };
+
+    check(["127.0.0.1:1/k8s/east", "127.0.0.2:1/k8s/east"]).success();
+    check(["127.0.0.1:1/k8s/east", "127.0.0.1:1/k8s/west"]).fails_with(&["several clusters"]);
+}
+
+#[test]
+fn being_allowed_to_list_but_not_to_watch_fails_the_check_and_is_retried_ever_more_slowly() {
+    isolate();
+    let api = Stub::api_server([Node::new("alpha", "127.0.1.1")], 403);
+    let setup = one_pool();
+    setup.home.write(".kube/config", api.kubeconfig());
+    setup.run(&["check", "--live"]).fails_with(&["cannot watch nodes"]);
+
+    let doorman = setup.start();
+
+    doorman.wait_for_members("web", 1);
+    let watches = || api.requests().iter().filter(|it| it.line.contains("watch=true")).count();
+    assert!(!holds_within(Duration::from_secs(3), || watches() > 7), "it does not back off");
 }

@@ -5,7 +5,8 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use crate::harness::{
-    Cluster, Doorman, Node, Setup, TcpBackend, UdpBackend, eventually, isolate, pool, tcp, udp,
+    Cluster, Doorman, Node, Setup, TcpBackend, UdpBackend, add_address, eventually, isolate, pool,
+    tcp, udp,
 };
 
 const FRONT: &str = "127.0.0.1:80";
@@ -93,6 +94,20 @@ fn a_drain_can_be_for_one_pool_or_one_port() {
         doorman.command(&[&["undrain"], target].concat()).success();
         assert_eq!(served(), ["12"; 3], "{target:?}");
     }
+}
+
+#[test]
+fn a_drain_of_an_ipv6_address_spares_one_that_begins_the_same() {
+    isolate();
+    let _backends = ["fd00::1", "fd00::1:5"].map(|ip| {
+        add_address(ip);
+        TcpBackend::named(ip, &format!("[{ip}]:8080"))
+    });
+    let doorman = start(&config("addresses: ['fd00::1', 'fd00::1:5']"));
+
+    doorman.command(&["drain", "fd00::1"]).success();
+
+    assert_eq!(tcp::reached(FRONT), ["fd00::1:5"]);
 }
 
 #[test]

@@ -7,8 +7,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::time::Instant;
 
 use crate::harness::{
-    Doorman, Setup, TcpBackend, UdpBackend, eventually, eventually_eq, isolate, pool, run, sysctl,
-    tcp, udp,
+    Doorman, Setup, Streams, TcpBackend, UdpBackend, eventually, eventually_eq, isolate, pool, run,
+    sysctl, tcp, udp,
 };
 
 const FRONT: &str = "127.0.0.1:80";
@@ -119,11 +119,35 @@ fn fifty_thousand_one_shot_udp_clients_stay_under_the_cap_and_leave_nothing_behi
     assert_eq!(udp::who(FRONT), "a");
 }
 
+#[test]
+fn sessions_leave_a_quarter_of_the_source_ports_to_other_programs() {
+    isolate();
+    sysctl("ipv4/ip_local_port_range", "40000 40399");
+    let _backend = udp::bind(BACK);
+    let doorman = Doorman::start(&pool(
+        "addresses: [127.0.1.1]\nhealthCheck: none\nudpPorts: [{src: 80, dest: 8080}]",
+    ));
+
+    for n in 1..=500 {
+        udp::bind(&format!("127.0.0.2:{}", 5000 + n)).send_to(b"who?", FRONT).unwrap();
+        if n % 100 == 0 {
+            eventually_eq("clients served or dropped", n, || {
+                doorman.metric("doorman_sessions_active", &[])
+                    + doorman.metric("doorman_datagrams_dropped_total", &[])
+            });
+        }
+    }
+
+    assert!(doorman.metric("doorman_sessions_active", &[]) >= 290);
+    let _others = [(); 100].map(|()| udp::bind("0.0.0.0:0"));
+}
+
 /// Nothing listens behind port 81, so its every client is worth a line in the log.
 const NOISY: &str = "
     nodePools:
     - {name: web, addresses: [127.0.1.1], tcpPorts: [{src: 80, dest: 8080}]}
     - {name: dead, addresses: [127.0.1.2], tcpPorts: [{src: 81, dest: 8080}]}
+    - {name: held, addresses: [127.0.1.3], tcpPorts: [{src: 82, dest: 8080}]}
     ";
 
 fn make_noise(doorman: &Doorman) {
@@ -162,7 +186,13 @@ fn a_blocked_stderr_stalls_nothing() {
 
     assert_eq!(tcp::who(FRONT), "a");
     doorman.reload(NOISY);
-    doorman.upgrade();
+    let held = TcpBackend::manual("127.0.1.3:8080");
+    let streams = Streams::open(&held, "127.0.0.1:82", 20);
+    for _ in 0..2 {
+        doorman.upgrade();
+        streams.wait_for_round();
+    }
+    streams.finish();
     assert_eq!(tcp::who(FRONT), "a");
     doorman.stop();
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::harness::{
     Authority, Checked, Cluster, Doorman, Kubeconfig, Node, Setup, TcpBackend, eventually,
-    eventually_eq, isolate, pool, tcp,
+    eventually_eq, isolate, pool, sysctl, tcp,
 };
 
 const FRONT: &str = "127.0.0.1:80";
@@ -44,6 +44,16 @@ fn a_backend_that_refuses_is_down_with_the_reason_until_it_listens() {
 
     doorman.wait_for_healthy("web", 2);
     assert_eq!(tcp::reached(FRONT), ["1", "2"]);
+}
+
+#[test]
+fn an_ipv6_backend_is_down_on_a_host_without_ipv6() {
+    isolate();
+    sysctl("ipv6/conf/all/disable_ipv6", "1");
+
+    let doorman = Doorman::start(&config("addresses: ['fd00::1']", ""));
+
+    doorman.wait_for_state("[fd00::1]:8080", "down");
 }
 
 #[test]

@@ -1,8 +1,11 @@
 //! TERM: Doorman says that it is going, and serves until it is idle or out of time.
 
 use std::net::TcpStream;
+use std::time::Duration;
 
-use crate::harness::{Doorman, Signal, TcpBackend, eventually_eq, isolate, pool, tcp};
+use crate::harness::{
+    Doorman, Signal, TcpBackend, eventually_eq, holds_within, isolate, pool, tcp,
+};
 
 const FRONT: &str = "127.0.0.1:80";
 
@@ -51,4 +54,19 @@ fn a_second_term_or_an_interrupt_ends_the_wait() {
 
         doorman.wait().success();
     }
+}
+
+#[test]
+fn term_keeps_serving_while_short_connections_keep_arriving() {
+    isolate();
+    let (mut doorman, held, _backend) = terminated("1h");
+    drop(held);
+
+    let exited = holds_within(Duration::from_secs(2), || {
+        assert_eq!(tcp::who(FRONT), "a");
+        !doorman.is_running()
+    });
+
+    assert!(!exited);
+    doorman.wait().success();
 }

@@ -5,10 +5,12 @@ use std::net::{Shutdown, TcpStream};
 use std::thread;
 use std::time::Duration;
 
+use socket2::SockRef;
+
 use crate::harness::tcp::{self, Ending};
 use crate::harness::{
     Doorman, Process, Setup, Signal, TcpBackend, command, drop_packets, eventually, isolate, pool,
-    run,
+    run, sysctl,
 };
 
 const FRONT: &str = "127.0.0.1:80";
@@ -305,4 +307,33 @@ fn doorman_raises_its_descriptor_limit_and_gives_descriptors_back() {
     drop(clients);
     // Each of the two workers may have opened a pipe to keep.
     eventually("descriptors are closed", || doorman.open_descriptors() <= before + 4);
+}
+
+#[test]
+fn a_paused_client_gets_all_that_a_backend_sent_before_it_closed_and_then_reset() {
+    for client_writes in [false, true] {
+        isolate();
+        // The whole stream fits in Doorman's socket to the backend, and nowhere after it.
+        sysctl("ipv4/tcp_rmem", "4096 8000000 8000000");
+        sysctl("ipv4/tcp_wmem", "4096 65536 65536");
+        let backend = TcpBackend::manual(BACK);
+        let _doorman = Doorman::start(&config("127.0.1.1", UNJUDGED));
+        let (mut client, mut server) = backend.connect_through(FRONT);
+        SockRef::from(&client).set_recv_buffer_size(128 << 10).unwrap();
+        let has_the_end = || !run("ss", &["-Htn", "state", "close-wait", "dst", BACK]).is_empty();
+        let stream = tcp::payload(1, 2 * MIB);
+        server.write_all(&stream).unwrap();
+        server.shutdown(Shutdown::Write).unwrap();
+        eventually("the end of the stream reaches Doorman", has_the_end);
+
+        if client_writes {
+            drop(server);
+            client.write_all(b"too late").unwrap();
+        } else {
+            tcp::reset(server);
+        }
+        eventually("the reset reaches Doorman", || !has_the_end());
+
+        tcp::expect(&client, &stream);
+    }
 }

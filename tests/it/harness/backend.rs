@@ -60,7 +60,7 @@ impl TcpBackend {
         (client, tcp::prepared(server))
     }
 
-    fn serve(
+    pub(super) fn serve(
         address: &str,
         banner: &'static [u8],
         talk: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static,

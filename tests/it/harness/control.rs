@@ -4,10 +4,13 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::time::Duration;
 
 use super::doorman::{ADMIN, BINARY, INSTALLED, dedent};
 use super::status::{Backend, Status};
-use super::{Doorman, Outcome, Process, command, eventually, eventually_eq, http, run};
+use super::{
+    Doorman, Outcome, Process, command, eventually, eventually_eq, holds_within, http, run,
+};
 
 impl Doorman {
     /// Starts a subcommand that talks to the running process.
@@ -40,6 +43,24 @@ impl Doorman {
     #[track_caller]
     pub fn wait_for_healthy(&self, pool: &str, expected: usize) {
         self.wait_for_metric("doorman_pool_healthy", &[&format!("pool={pool}")], expected);
+    }
+
+    /// How many runs of any hook have had `result`.
+    pub fn hook_runs(&self, result: &str) -> usize {
+        self.metric("doorman_hook_runs_total", &[&format!("result={result}")])
+    }
+
+    #[track_caller]
+    pub fn wait_for_hook_runs(&self, result: &str, least: usize) {
+        eventually(&format!("{least} runs are {result}"), || self.hook_runs(result) >= least);
+    }
+
+    /// Watches for longer than a change takes to cause a run.
+    #[track_caller]
+    pub fn assert_no_hook_runs(&self) {
+        let runs = || self.metric("doorman_hook_runs_total", &[]);
+        let before = runs();
+        assert!(!holds_within(Duration::from_secs(1), || runs() > before), "a hook ran");
     }
 
     pub fn write_config(&self, yaml: &str) {

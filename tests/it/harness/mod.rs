@@ -20,6 +20,7 @@ mod scratch;
 mod sessions;
 mod status;
 mod streams;
+mod stub;
 mod wait;
 
 pub mod http;
@@ -44,4 +45,5 @@ pub use rustix::process::Signal;
 pub use scratch::Scratch;
 pub use sessions::Sessions;
 pub use streams::Streams;
+pub use stub::Stub;
 pub use wait::{PATIENCE, eventually, eventually_eq, holds_within};

@@ -20,6 +20,15 @@ impl Scratch {
         format!("{}/{name}", self.root())
     }
 
+    /// A missing file reads as empty.
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn lines(&self, name: &str) -> Vec<String> {
+        self.read(name).lines().map(str::to_owned).collect()
+    }
+
     /// Writes a file, making the folders above it, and returns its path.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> String {
         let path = self.path(name);
