@@ -17,6 +17,7 @@ use crate::cluster::{Chooser, Home};
 use crate::discovery::Discovery;
 use crate::edge::Edge;
 use crate::handover::{Inheritance, Occasion, Predecessor, Successor, locate_binary};
+use crate::hooks::Hooks;
 use crate::plan::{Listener, Plan, Problem};
 use crate::proxy::{Growth, Proxy};
 
@@ -62,7 +63,7 @@ impl App {
         Setup { mut origin, threads, state_dir, conduct }: Setup,
         predecessor: Option<&Predecessor>,
     ) -> Result<Self, Problem> {
-        let Conduct { dialect, user, master, traces } = conduct;
+        let Conduct { dialect, mut user, master, traces } = conduct;
         let successor = master.map_or_else(|| Successor::At(locate_binary()), Successor::Through);
         let signals = Signals::listen(dialect).map_err(failed("handle signals"))?;
         let mut config_watch = super::ConfigWatch::default();
@@ -70,7 +71,7 @@ impl App {
         let plan = origin.load(predecessor.is_some())?;
         let routes = plan.listeners.iter().flat_map(Listener::all_routes);
         let transparent = routes.flat_map(|route| &route.source).any(|source| source.transparent);
-        let proxy = match &user {
+        let proxy = match &mut user {
             Some(user) if transparent => user.with_raw_network(|| Proxy::start(threads)),
             _ => Proxy::start(threads),
         };
@@ -111,6 +112,7 @@ impl App {
             served: Plan::default(),
             home: Home::default(),
             edge: Edge::new(),
+            hooks: Hooks::new(),
             chooser: Chooser::remembering(briefing.current_contexts.clone()),
             discovery: Discovery::new(),
             pools: Pools::new(),

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::doorman::{ADMIN, BINARY, INSTALLED, dedent};
-use super::status::{Backend, Status};
+use super::status::{Backend, Edge, Status};
 use super::{
     Doorman, Outcome, Process, command, eventually, eventually_eq, holds_within, http, run,
 };
@@ -25,6 +25,17 @@ impl Doorman {
 
     pub fn status(&self) -> Status {
         Status::parse(&http::get(ADMIN, "/api/status").body)
+    }
+
+    #[track_caller]
+    pub fn edge(&self) -> Edge {
+        self.status().edge.expect("the status has no edge")
+    }
+
+    /// Waits until it has seen the Service or Ingress of this name, or has forgotten it.
+    #[track_caller]
+    pub fn wait_for_object(&self, name: &str, known: bool) {
+        eventually_eq(name, known, || self.edge().objects.iter().any(|it| it.name == name));
     }
 
     #[track_caller]
