@@ -72,4 +72,4 @@ commands:
   - systemctl restart nginx
   - docker restart nginx
   - service nginx restart
-  - kill -s SIGHUP $(cat /etc/nginx/logs/nginx.pid)
+  - kill -s HUP $(cat /etc/nginx/logs/nginx.pid)

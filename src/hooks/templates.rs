@@ -60,7 +60,7 @@ pub async fn run(
         });
         let input = json!({ "pools": now.pools }).to_string();
         let outcome = match write_files(&hooks, &now, input.as_bytes(), || done = None).await {
-            Ok(0) if !owed => None,
+            Ok(0) if !owed => (failures > 0).then(|| Ok("the files are up to date".into())),
             Ok(files) => Some(run_commands(&hooks, input.as_bytes()).await.map(|()| {
                 format!("files replaced: {files}, commands run: {}", hooks.commands.len())
             })),

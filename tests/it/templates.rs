@@ -145,6 +145,20 @@ fn one_failing_template_or_check_changes_no_file_and_runs_no_command() {
 }
 
 #[test]
+fn a_failure_is_no_longer_shown_once_its_cause_is_undone() {
+    isolate();
+    let doorman = Doorman::start(&config("127.0.1.1", LIST));
+    doorman.wait_for_hook_runs("ok", 1);
+    doorman.reload(&config("127.0.1.1", &LIST.replace("path: out", "path: absent/out")));
+    doorman.wait_for_hook_runs("failed", 1);
+
+    doorman.reload(&config("127.0.1.1", LIST));
+
+    doorman.wait_for_hook_runs("ok", 2);
+    assert_eq!(doorman.setup.home.read("runs"), "ran\n");
+}
+
+#[test]
 fn commands_run_in_order_with_the_pools_and_without_sockets() {
     isolate();
     let backend = TcpBackend::manual("127.0.1.1:8080");
