@@ -10,6 +10,7 @@ use crate::plan::{Plan, Problem, Trigger};
 
 /// The parser recurses, so its input is bounded.
 const MAX_BYTES: usize = 4096;
+const MAX_NESTING: usize = 16;
 
 #[derive(Clone)]
 pub struct Condition(Arc<Program>);
@@ -23,6 +24,9 @@ impl Condition {
         };
         if trigger.satisfied.len() > MAX_BYTES {
             return Err(refuse(format!("the expression is over {MAX_BYTES} bytes")));
+        }
+        if nesting(&trigger.satisfied) > MAX_NESTING {
+            return Err(refuse(format!("its brackets nest over {MAX_NESTING} deep")));
         }
         let program = Program::compile(&trigger.satisfied);
         let program = program.map_err(|errors| {
@@ -78,6 +82,19 @@ impl Condition {
         }
         self.0.execute(&context)
     }
+}
+
+fn nesting(expression: &str) -> usize {
+    let (mut depth, mut deepest) = (0_usize, 0);
+    for byte in expression.bytes() {
+        match byte {
+            b'(' | b'[' | b'{' => depth += 1,
+            b')' | b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        deepest = depth.max(deepest);
+    }
+    deepest
 }
 
 /// Whole numbers become CEL's `int`, since a `uint` cannot be added to a literal.

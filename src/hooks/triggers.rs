@@ -102,6 +102,10 @@ async fn round(
         conditions.iter().map(|it| it.is_satisfied(&variables)).collect::<Vec<_>>()
     });
     let verdicts = verdicts.await.unwrap_or_default();
+    // Even one that gets no turn must forget, or a return to the same state would not be news.
+    for record in memory.borrow_mut().records.values_mut() {
+        record.enforced_for.take_if(|then| *then != sight.variables);
+    }
     let mut settled = true;
     for ((trigger, verdict), _) in
         triggers.iter().zip(verdicts).zip(&sight.ours).filter(|(_, ours)| **ours)

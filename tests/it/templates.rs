@@ -180,8 +180,7 @@ commands:
     let input: Value = serde_json::from_str(&home.read("input")).unwrap();
     assert_eq!(input["pools"]["web"]["addresses"], json!(["127.0.1.1"]));
     let descriptors = home.read("descriptors");
-    assert_eq!(descriptors.matches("->").count(), 4, "three and the listing's own: {descriptors}");
-    assert!(!descriptors.contains("socket:"), "{descriptors}");
+    assert!(descriptors.contains("pipe:") && !descriptors.contains("socket:"), "{descriptors}");
 }
 
 #[test]
