@@ -23,7 +23,8 @@ const OBJECTS_PER_ROUND: usize = 64;
 /// How long a write may take to come back through the watch before it is made again.
 const ECHO: Duration = Duration::from_secs(5);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
-const MAX_EVENTS_PER_OBJECT: usize = 16;
+/// The API server forgets an Event after an hour, so a problem that stands is told this often.
+const REMINDER_SECONDS: i64 = 30 * 60;
 
 /// What the cluster should say, and the means to make it so.
 pub struct Orders {
@@ -40,13 +41,19 @@ pub struct Orders {
 struct Done {
     /// The id and status last written or tried, and until when that is not done again.
     attempt: Option<(Option<String>, Vec<Entrance>, Instant)>,
+    /// The version from which that was tried, if the object turned out to have changed since.
+    outdated: Option<String>,
     failures: u32,
     announced: HashSet<(Reason, String)>,
 }
 
 pub async fn run(mut orders: watch::Receiver<Option<Rc<Orders>>>) {
     let mut done: HashMap<String, Done> = HashMap::new();
+    let mut period = reminder_period();
     loop {
+        if std::mem::replace(&mut period, reminder_period()) != period {
+            done.values_mut().for_each(|done| done.announced.clear());
+        }
         let current = orders.borrow_and_update().clone();
         let more = match current.filter(|orders| orders.term.is_held()) {
             Some(orders) => orders.carry_out(&mut done).await,
@@ -59,6 +66,10 @@ pub async fn run(mut orders: watch::Receiver<Option<Rc<Orders>>>) {
             }
         }
     }
+}
+
+fn reminder_period() -> i64 {
+    jiff::Timestamp::now().as_second() / REMINDER_SECONDS
 }
 
 impl Orders {
@@ -115,11 +126,8 @@ impl Orders {
     }
 
     fn is_due(&self, verdict: &Verdict, done: Option<&Done>) -> bool {
-        let news = verdict
-            .problems
-            .iter()
-            .take(MAX_EVENTS_PER_OBJECT)
-            .any(|it| done.is_none_or(|done| !done.announced.contains(it)));
+        let news =
+            verdict.problems.iter().any(|it| done.is_none_or(|done| !done.announced.contains(it)));
         let differs = self.metadata_patch(verdict).is_some() || status_differs(verdict);
         match done.filter(|done| done.has_just_tried(verdict)) {
             Some(done) => news && done.failures == 0,
@@ -138,8 +146,17 @@ impl Orders {
             let status = status_differs(verdict).then_some((Some("status"), status));
             let steps =
                 if verdict.edge_id.is_some() { [metadata, status] } else { [status, metadata] };
-            for (subresource, patch) in steps.into_iter().flatten() {
-                self.patch(verdict, subresource, patch).await?;
+            // A request can linger in the network past this instance's term. Naming the version
+            // keeps it from undoing what the next leader has written by then.
+            let mut version = verdict.meta.resource_version.clone();
+            done.outdated = None;
+            for (subresource, mut patch) in steps.into_iter().flatten() {
+                patch["metadata"]["resourceVersion"] = version.into();
+                let Some(next) = self.patch(verdict, subresource, patch).await? else {
+                    done.outdated = Some(verdict.meta.resource_version.clone());
+                    return Ok(());
+                };
+                version = next;
             }
             if status_differs(verdict)
                 && verdict.status.iter().flat_map(|it| &it.ports).any(|port| port.error.is_none())
@@ -155,7 +172,7 @@ impl Orders {
             }
         }
         done.announced.retain(|problem| verdict.problems.contains(problem));
-        for problem in verdict.problems.iter().take(MAX_EVENTS_PER_OBJECT) {
+        for problem in verdict.problems.iter() {
             if !done.announced.contains(problem) {
                 tracing::warn!("{} {}: {}", verdict.kind, verdict.meta.key(), problem.1);
                 self.announce(verdict, problem.0, &problem.1).await?;
@@ -184,12 +201,13 @@ impl Orders {
         )
     }
 
+    /// Gives the object's new version, or `None` if it has changed or gone, as the watch will tell.
     async fn patch(
         &self,
         Verdict { kind, meta, .. }: &Verdict,
         subresource: Option<&str>,
         patch: Value,
-    ) -> Result<(), String> {
+    ) -> Result<Option<String>, String> {
         let (group, plural) = match kind {
             Kind::Service => ("api/v1", "services"),
             Kind::Ingress => ("apis/networking.k8s.io/v1", "ingresses"),
@@ -204,7 +222,13 @@ impl Orders {
             None => api.patch(&meta.name, &params, &patch),
         };
         let request = request.map_err(|error| error.to_string())?;
-        self.link.call(async |client| unless(404, client.request_text(request).await)).await
+        self.link
+            .call(async |client| match client.request::<Value>(request).await {
+                Ok(object) => Ok(object["metadata"]["resourceVersion"].as_str().map(Into::into)),
+                Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(None),
+                Err(error) => Err(error),
+            })
+            .await
     }
 
     /// An Event's name comes from what it says, so a new leader does not say it again.
@@ -214,7 +238,8 @@ impl Orders {
         reason: Reason,
         message: &str,
     ) -> Result<(), String> {
-        let digest = xxh3_64(format!("{}{reason}{message}", meta.uid).as_bytes());
+        let digest =
+            xxh3_64(format!("{}{reason}{message}{}", meta.uid, reminder_period()).as_bytes());
         let now = Some(Time(k8s_openapi::jiff::Timestamp::now()));
         let event = Event {
             metadata: cluster::written_meta(&format!("doorman.{digest:016x}")),
@@ -256,6 +281,7 @@ impl Done {
             *id == verdict.edge_id && *status == verdict.status && Instant::now() < *until
         };
         self.attempt.as_ref().is_some_and(is_same)
+            && self.outdated.as_ref().is_none_or(|it| *it == verdict.meta.resource_version)
     }
 }
 
