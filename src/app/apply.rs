@@ -34,7 +34,7 @@ impl App {
         self.plan = plan;
         self.follow(assignment);
         self.serve(served, sockets);
-        self.hooks.follow(&self.plan, compiled, &self.home);
+        self.hooks.follow(&self.plan, compiled);
         self.admin.serve(&self.plan.admin, &self.sockets);
         self.edge.publish(outcome, &self.plan, &self.home);
         Ok(())
@@ -44,6 +44,7 @@ impl App {
         self.discovery.follow(&self.plan, assignment);
         let link = self.discovery.home().map(|watch| watch.link.clone());
         self.home.follow(&self.plan, link, &self.memory.identity());
+        self.hooks.follow_home(&self.plan, &self.home);
         self.home.changed.notify_one();
     }
 

@@ -19,7 +19,7 @@ pub use kubeconfig::Context;
 pub use leader::Term;
 pub use link::Link;
 pub use node::Node;
-pub use watch::Watch;
+pub use watch::{Watch, Watched};
 
 /// The version of all that Doorman writes into the cluster.
 pub const WRITTEN_VERSION: &str = "1";

@@ -11,7 +11,7 @@ use super::values::{
     Count, DnsServer, LabelText, ListenAddress, NamePattern, Parsed, PoolName, Rate, Sender,
     ServerName, Span, UrlPath, Wait,
 };
-use super::{edge, hooks};
+use super::{composite, edge, hooks};
 use crate::plan::{
     AddressFamily, AddressType, Balance, Bind, Field, HostPort, Network, Port, PortRange,
     ProxyVersion, Weight,
@@ -34,6 +34,7 @@ pub struct File {
     pub commands: Vec<At<hooks::Command>>,
     pub trigger_period: Option<Parsed<Span>>,
     pub triggers: Vec<At<hooks::Trigger>>,
+    pub composites: Vec<At<composite::Composite>>,
     #[serde(deserialize_with = "present")]
     pub services: Option<At<edge::Services>>,
     #[serde(deserialize_with = "present")]

@@ -1,6 +1,7 @@
 //! doorman.yaml to a [`Plan`].
 
 mod access_log;
+mod composite;
 mod de;
 mod edge;
 mod file;
@@ -93,7 +94,8 @@ fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
     plan.services = file.services.map(|entry| edge::services(source, entry)).transpose()?;
     file.port_service.map_or(Ok(()), |entry| edge::port_service(source, entry, &mut plan))?;
     plan.election = file.leader_election.map(|entry| edge::election(source, entry)).transpose()?;
-    if plan.services.is_some() {
+    plan.composites = composite::lower(source, file.composites)?;
+    if plan.services.is_some() || !plan.composites.is_empty() {
         plan.election.get_or_insert_default();
     }
     plan.home = ClusterChoice {

@@ -3,6 +3,7 @@
 
 mod board;
 mod command;
+mod composite;
 mod condition;
 mod render;
 mod templates;
@@ -22,8 +23,10 @@ pub use board::{Board, Entry};
 pub use triggers::Sight;
 pub use world::{Member, Pool, World};
 
+use self::composite::Composites;
 use self::condition::Condition;
 use self::render::Template;
+use crate::cluster::Home;
 use crate::plan::{self, Plan, Problem};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
@@ -84,6 +87,7 @@ pub struct Hooks {
     pub world: watch::Sender<Rc<World>>,
     compiled: watch::Sender<Rc<Compiled>>,
     triggers: triggers::Triggers,
+    composites: Composites,
     _templates: AbortOnDropHandle<()>,
 }
 
@@ -95,6 +99,7 @@ impl Hooks {
             spawn_local(templates::run(compiled.subscribe(), world.subscribe(), board.clone()));
         Self {
             triggers: triggers::Triggers::new(board.clone()),
+            composites: Composites::default(),
             board,
             world,
             compiled,
@@ -102,12 +107,17 @@ impl Hooks {
         }
     }
 
-    pub fn follow(&mut self, plan: &Plan, compiled: Compiled, _home: &crate::cluster::Home) {
+    pub fn follow(&mut self, plan: &Plan, compiled: Compiled) {
         self.board.retain(|kind, name| {
             kind != triggers::KIND || plan.hooks.triggers.iter().any(|it| it.name == name)
         });
         self.triggers.replan(&plan.hooks);
         self.compiled.send_replace(Rc::new(compiled));
+    }
+
+    /// The cluster may turn up, or change, long after the plan.
+    pub fn follow_home(&mut self, plan: &Plan, home: &Home) {
+        self.composites.follow(plan, home, &self.world, &self.board);
     }
 
     /// Tells hooks of the pools, if anything about them has changed.

@@ -4,6 +4,7 @@
 
 mod access;
 mod address;
+mod composite;
 mod edge;
 mod health;
 mod hooks;
@@ -30,6 +31,7 @@ use tracing::Level;
 use crate::telemetry::output::Sink;
 pub use access::{Access, Network};
 pub use address::{Address, Host, HostPort};
+pub use composite::{Composite, Resource, UpdateMethod};
 pub use edge::{Election, PortService, Services};
 pub use health::{Checking, Ejection, Probe, ProbeKind, Schedule};
 pub use hooks::{Change, Command, Enforcement, Hooks, Scale, Template, Trigger};
@@ -66,6 +68,7 @@ pub struct Plan {
     /// The cluster that Doorman works in, if it does more than read nodes for its pools.
     pub home: ClusterChoice,
     pub hooks: Hooks,
+    pub composites: Vec<Composite>,
     pub election: Option<Election>,
     pub services: Option<Services>,
     pub port_service: Option<PortService>,
@@ -119,6 +122,7 @@ impl Plan {
     pub fn has_hooks(&self) -> bool {
         let Hooks { templates, commands, triggers, .. } = &self.hooks;
         !(templates.is_empty() && commands.is_empty() && triggers.is_empty())
+            || !self.composites.is_empty()
     }
 
     /// Refuses two pools of one name, and two listeners that want one port.

@@ -9,6 +9,7 @@ mod access_log;
 mod admin;
 mod balancing;
 mod commands;
+mod composites;
 mod config;
 mod credentials;
 mod dead_backends;

@@ -117,12 +117,12 @@ impl Object {
         }
     }
 
-    fn new(version: &str, kind: &str, name: &str) -> Self {
+    pub fn new(version: &str, kind: &str, name: &str) -> Self {
         Self(json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name } }))
             .within("default")
     }
 
-    fn with(mut self, fields: Value) -> Self {
+    pub fn with(mut self, fields: Value) -> Self {
         merge(&mut self.0, fields);
         self
     }
