@@ -130,7 +130,7 @@ impl<'a> Round<'a> {
         let (family, children) = (self.family, self.children);
         let is_it =
             |wanted: &Wanted, (kind, child): &Child| wanted.kind == *kind && wanted.id == child.id;
-        let (mut doomed, mut outcome) = (Vec::new(), Ok(()));
+        let (mut doomed, mut outcome) = (Vec::<&Child>::new(), Ok(()));
         for wanted in wanted {
             let child = children.iter().find(|child| is_it(wanted, child));
             match self.match_child(wanted, child.map(|(_, child)| &**child)).await {
