@@ -1,6 +1,7 @@
 //! doorman.yaml to a [`Plan`].
 
 mod access_log;
+mod composite;
 mod de;
 mod edge;
 mod file;
@@ -92,7 +93,9 @@ fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
     plan.admin = admin_listeners(source, &mut file);
     plan.services = file.services.map(|entry| edge::services(source, entry)).transpose()?;
     file.port_service.map_or(Ok(()), |entry| edge::port_service(source, entry, &mut plan))?;
-    let election = file.leader_election.or_else(|| plan.services.is_some().then(At::default));
+    plan.composites = composite::lower(source, file.composites)?;
+    let writes = plan.services.is_some() || !plan.composites.is_empty();
+    let election = file.leader_election.or_else(|| writes.then(At::default));
     let class = plan.services.as_ref().map(|services| services.class.as_str());
     plan.election = election.map(|entry| edge::election(source, entry, class)).transpose()?;
     plan.home = ClusterChoice {
