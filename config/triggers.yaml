@@ -14,7 +14,8 @@ triggers:
   description: Each ingress pod has over 1,000 connections.
   satisfied: >-
     pools["worker"].connections <=
-    1000 * size(pods.filter(p, "ingress-nginx-controller" in p.services))
+    1000 * size(pods.filter(p, p.namespace == "ingress-nginx" &&
+    "ingress-nginx-controller" in p.services && p.phase in ["Pending", "Running"]))
   enforce:
     scale: {deployment: ingress-nginx-controller, namespace: ingress-nginx, by: 1, max: 10}
   cooldown: 2m
@@ -23,7 +24,8 @@ triggers:
   description: Each ingress pod has under 300 connections.
   satisfied: >-
     pools["worker"].connections >=
-    300 * (size(pods.filter(p, "ingress-nginx-controller" in p.services)) - 2)
+    300 * (size(pods.filter(p, p.namespace == "ingress-nginx" &&
+    "ingress-nginx-controller" in p.services && p.phase in ["Pending", "Running"])) - 2)
   enforce:
     scale: {deployment: ingress-nginx-controller, namespace: ingress-nginx, by: -1, min: 2}
   cooldown: 10m

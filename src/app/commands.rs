@@ -126,6 +126,7 @@ impl App {
         let mut briefing = Briefing::default();
         (briefing.memory, briefing.current_contexts) =
             (self.memory.clone(), self.chooser.remembered());
+        briefing.commands_done = self.hooks.settled.get();
         briefing.note_backends(&self.pools);
         let lock = self.state_dir.as_ref().map(|dir| (STATE_LOCK, dir.lock.as_fd()));
         let control = self.control.as_ref().map(|control| (CONTROL_SOCKET, control.socket.as_fd()));

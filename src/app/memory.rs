@@ -176,6 +176,7 @@ impl Memory {
 #[serde(rename_all = "camelCase")]
 pub struct Briefing {
     pub memory: Memory,
+    pub commands_done: bool,
     /// Each kubeconfig's current context, as it was when the first process started.
     pub current_contexts: Vec<(Vec<std::path::PathBuf>, String)>,
     /// For each probe, why it fails, or null if it passes.

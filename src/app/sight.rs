@@ -45,8 +45,8 @@ impl App {
             variables["pools"][&*pool.plan.name]["connections"] = open.into();
         }
         let objects = self.watched_objects();
-        // No news from the cluster is not an empty cluster.
-        let knows_enough = world.answered && objects.is_some() && self.shutdown.is_none();
+        // No news from the cluster is not an empty cluster: what is not known is not shown.
+        let knows_enough = world.answered && self.shutdown.is_none();
         objects.into_iter().flatten().for_each(|(kind, objects)| variables[kind] = objects);
         let leads = self.plan.election.is_none() || self.home.leads();
         let ours =

@@ -112,7 +112,7 @@ impl App {
             served: Plan::default(),
             home: Home::default(),
             edge: Edge::new(),
-            hooks: Hooks::new(),
+            hooks: Hooks::new(briefing.commands_done),
             chooser: Chooser::remembering(briefing.current_contexts.clone()),
             discovery: Discovery::new(),
             pools: Pools::new(),

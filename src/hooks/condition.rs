@@ -34,17 +34,33 @@ impl Condition {
         })?;
         let condition = Self(Arc::new(program));
 
-        let mut variables =
-            json!({ "pools": example.pools, "nodes": [], "services": [], "pods": [] });
+        let pod = json!({ "name": "", "namespace": "", "labels": {}, "node": "", "phase": "", "ready": true, "services": [""] });
+        let node = json!({ "name": "", "labels": {}, "ready": true, "unschedulable": false, "pods": [pod] });
+        let service =
+            json!({ "name": "", "namespace": "", "labels": {}, "type": "", "pods": [pod] });
+        let mut variables = json!({ "pools": example.pools, "nodes": [node], "services": [service], "pods": [pod] });
         variables["pools"]
             .as_object_mut()
             .into_iter()
             .flatten()
             .for_each(|(_, pool)| pool["connections"] = 1.into());
-        // A label may be missing from the example, and the pools of Services come only later.
-        let may_come = |key: &str| {
-            trigger.satisfied.contains("labels") || (plan.services.is_some() && key.contains('/'))
+        // The pools of Services come only later.
+        let is_late = |name: &str| plan.services.is_some() && name.contains('/');
+        // A trial does not reach what `&&` and `||` cut short.
+        let mut named = trigger
+            .satisfied
+            .split("pools[")
+            .skip(1)
+            .filter_map(|rest| rest.strip_prefix(['"', '\''])?.split(['"', '\'']).next());
+        if let Some(name) = named.find(|name| example.pools.get(name).is_none() && !is_late(name)) {
+            return Err(refuse(format!("there is no pool or field `{name}`")));
+        }
+        let is_label = |key: &str| {
+            [".", "[\"", "['"]
+                .iter()
+                .any(|way| trigger.satisfied.contains(&format!("labels{way}{key}")))
         };
+        let may_come = |key: &str| is_label(key) || is_late(key);
         match condition.execute(&variables) {
             Ok(Value::Bool(_)) => Ok(condition),
             Ok(other) => Err(refuse(format!("it comes to {other:?}, not to true or false"))),
@@ -64,6 +80,12 @@ impl Condition {
     }
 
     pub fn is_satisfied(&self, variables: &Json) -> Result<bool, String> {
+        if let Some(kind) = ["nodes", "services", "pods"]
+            .iter()
+            .find(|kind| self.has_variable(kind) && variables.get(kind).is_none())
+        {
+            return Err(format!("the cluster's {kind} are not known yet"));
+        }
         match self.execute(variables).map_err(|error| error.to_string())? {
             Value::Bool(satisfied) => Ok(satisfied),
             _ => Err("the expression is neither true nor false".into()),

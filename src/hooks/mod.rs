@@ -11,6 +11,7 @@ mod triggers;
 mod webhook;
 mod world;
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -84,6 +85,8 @@ impl Compiled {
 
 pub struct Hooks {
     pub board: Board,
+    /// No command is owed, so that an upgrade need not run them again.
+    pub settled: Rc<Cell<bool>>,
     pub world: watch::Sender<Rc<World>>,
     compiled: watch::Sender<Rc<Compiled>>,
     triggers: triggers::Triggers,
@@ -92,14 +95,20 @@ pub struct Hooks {
 }
 
 impl Hooks {
-    pub fn new() -> Self {
+    pub fn new(settled: bool) -> Self {
+        let settled = Rc::new(Cell::new(settled));
         let (board, world, compiled) =
             (Board::default(), watch::Sender::default(), watch::Sender::default());
-        let templates =
-            spawn_local(templates::run(compiled.subscribe(), world.subscribe(), board.clone()));
+        let templates = spawn_local(templates::run(
+            compiled.subscribe(),
+            world.subscribe(),
+            board.clone(),
+            settled.clone(),
+        ));
         Self {
             triggers: triggers::Triggers::new(board.clone()),
             composites: Composites::default(),
+            settled,
             board,
             world,
             compiled,

@@ -21,7 +21,11 @@ impl Template {
         let template =
             Self { plan: plan.clone(), parsed: parsed.map_err(|error| problem(plan, &error))? };
         // Only a misspelt name is sure to fail with real members too; a label may just be absent.
-        match template.execute(&example.template_data()) {
+        let trial = template.execute(&example.template_data());
+        // From here on it is as in Go, where a node without some label stops nothing.
+        let template =
+            Self { parsed: template.parsed.missing_key(MissingKey::Invalid), ..template };
+        match trial {
             Err(TemplateError::MissingKey { key })
                 if plan.text.contains(&format!("labels.{key}"))
                     || !plan.text.contains(&format!(".{key}")) =>
@@ -30,6 +34,7 @@ impl Template {
             }
             Err(
                 error @ (TemplateError::MissingKey { .. }
+                | TemplateError::UndefinedTemplate(_)
                 | TemplateError::UndefinedFunction(_)
                 | TemplateError::UndefinedVariable(_)),
             ) => Err(problem(plan, &error)),
@@ -72,9 +77,9 @@ fn problem(plan: &plan::Template, error: &TemplateError) -> Problem {
         TemplateError::MissingKey { key } => {
             (line_with(&format!(".{key}")), format!("there is no `.{key}` here"))
         }
-        TemplateError::UndefinedFunction(name) | TemplateError::UndefinedVariable(name) => {
-            (line_with(name), error.to_string())
-        }
+        TemplateError::UndefinedTemplate(name)
+        | TemplateError::UndefinedFunction(name)
+        | TemplateError::UndefinedVariable(name) => (line_with(name), error.to_string()),
         TemplateError::Write => (0, "its output is over 64 MiB".into()),
         _ => (0, error.to_string()),
     };

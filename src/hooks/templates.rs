@@ -1,5 +1,6 @@
 //! Renders the templates and runs the commands, whenever the pools or the config have changed.
 
+use std::cell::Cell;
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
@@ -16,6 +17,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::render::Template;
 use super::{Board, Compiled, World, backoff, command};
 
+const KIND: &str = "templates";
 /// A burst of changes is over after this long without one, or in any case after the second.
 const QUIET: Duration = Duration::from_millis(500);
 const LONGEST_BURST: Duration = Duration::from_secs(5);
@@ -27,18 +29,20 @@ struct Staged {
     path: PathBuf,
 }
 
+/// `settled` says that no command is owed, and starts as the process before this one left it.
 pub async fn run(
     mut compiled: watch::Receiver<Rc<Compiled>>,
     mut world: watch::Receiver<Rc<World>>,
     board: Board,
+    settled: Rc<Cell<bool>>,
 ) {
     // What the commands last succeeded for. Until they first have, they are owed.
     let mut done: Option<(Rc<Compiled>, Rc<World>)> = None;
-    let mut failures = 0;
+    let (mut failures, mut inherited) = (0, settled.get());
     loop {
         tokio::select! {
             Ok(()) = compiled.changed() => {}
-            Ok(()) = world.changed() => {}
+            Ok(()) = world.changed(), if failures == 0 => {}
             () = sleep(backoff(failures)), if failures > 0 => {}
             else => return,
         }
@@ -53,25 +57,34 @@ pub async fn run(
             failures = 0;
             continue;
         }
+        if std::mem::take(&mut inherited) && !hooks.templates.is_empty() {
+            done = Some((hooks.clone(), now.clone()));
+        }
         let owed = done.as_ref().is_none_or(|(before, then)| {
             before.commands != hooks.commands
                 || (hooks.templates.is_empty()
                     && (!Rc::ptr_eq(before, &hooks) || then.membership() != now.membership()))
         });
+        settled.set(false);
         let input = json!({ "pools": now.pools }).to_string();
         let outcome = match write_files(&hooks, &now, input.as_bytes(), || done = None).await {
             Ok(0) if !owed => (failures > 0).then(|| Ok("the files are up to date".into())),
-            Ok(files) => Some(run_commands(&hooks, input.as_bytes()).await.map(|()| {
-                format!("files replaced: {files}, commands run: {}", hooks.commands.len())
-            })),
+            Ok(files) => {
+                // If they stop halfway, even a return to the last state needs them again.
+                done = None;
+                let report =
+                    format!("files replaced: {files}, commands run: {}", hooks.commands.len());
+                Some(run_commands(&hooks, input.as_bytes()).await.map(|()| report))
+            }
             Err(why) => Some(Err(why)),
         };
+        settled.set(!matches!(outcome, Some(Err(_))));
         if matches!(outcome, Some(Err(_))) {
             failures += 1;
         } else {
             (done, failures) = (Some((hooks, now)), 0);
         }
-        outcome.into_iter().for_each(|outcome| board.note("templates", "and commands", outcome));
+        outcome.into_iter().for_each(|outcome| board.note(KIND, "and commands", outcome));
     }
 }
 

@@ -50,8 +50,11 @@ impl World {
         let mut world = Self { answered, pools: json!({}), ports: Vec::new() };
         for Pool { name, forwards, mut members } in pools {
             members.sort_by_key(|member| (member.role, member.address));
+            members.retain(|member| matches!(member.address.host, Host::Ip(_)));
             let best = members.iter().take_while(|member| member.role == members[0].role);
-            let addresses: Arc<[String]> = best.map(Member::host).collect();
+            let mut addresses: Vec<_> = best.map(Member::host).collect();
+            addresses.dedup();
+            let addresses: Arc<[String]> = addresses.into();
             for Forward { protocol, src, dest } in forwards {
                 let each = src
                     .iter()

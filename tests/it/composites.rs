@@ -17,7 +17,7 @@ use crate::harness::{
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/website");
 const ELECTION: &str = "leaderElection: {leaseDuration: 6s}\n";
 const CONFIG: &str = "
-nodePools: [{name: web, addresses: [127.0.1.1], tcpPorts: [1999], healthCheck: {type: none}}]
+nodePools: [{name: web, addresses: [127.0.1.1], tcpPorts: [{src: 1999, dest: 1998}], healthCheck: {type: none}}]
 leaderElection: {leaseDuration: 6s}
 composites:
 - parentResource: {apiVersion: doorman.internal/v1, resource: websites}

@@ -17,7 +17,7 @@ const MAX_RESYNC_SECONDS: f64 = 365.0 * 86400.0;
 pub const DIGEST: &str = "doorman.internal/digest";
 const VERSION: &str = "doorman.internal/version";
 /// A webhook may answer with a child as it was shown it, with all that the server added.
-const SERVER_OWNED: &[&str] = &[
+pub const SERVER_OWNED: &[&str] = &[
     "creationTimestamp",
     "deletionGracePeriodSeconds",
     "deletionTimestamp",

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use super::answer::{DIGEST, Rules, Wanted};
+use super::answer::{DIGEST, Rules, SERVER_OWNED, Wanted};
 use super::kinds::{Kind, Kinds};
 use super::object::{Id, Object, remove};
 use super::writes::{Error, Writer};
@@ -198,7 +198,7 @@ impl<'a> Round<'a> {
         let has = kind.whole(child);
         let digests = [&has, &wanted.json].map(|it| &it["metadata"]["annotations"][DIGEST]);
         if digests[0] != digests[1] {
-            return Ok(true);
+            return Ok(!is_echo(&has, &wanted.json));
         }
         // What admission changed at its creation, admission would change at the next one too.
         if covers(&has, &wanted.json) || (method == UpdateMethod::Recreate && !child.edited) {
@@ -253,6 +253,18 @@ impl<'a> Round<'a> {
         let is_back = |it: &Written| it.seen.get(&it.id).map(|now| now.version.clone()) != it.was;
         let _ = timeout_at(deadline, changed.wait_for(|()| self.written.iter().all(is_back))).await;
     }
+}
+
+/// Whether the webhook has only handed back the child that it was shown, defaults and all.
+fn is_echo(has: &Value, wanted: &Value) -> bool {
+    let bare = |object: &Value| {
+        let mut object = object.clone();
+        remove(&mut object, "", &["status"]);
+        remove(&mut object, "/metadata", SERVER_OWNED);
+        remove(&mut object, "/metadata/annotations", &[DIGEST]);
+        object
+    };
+    bare(has) == bare(wanted)
 }
 
 /// Whether `has` holds all that `wanted` does, and perhaps more keys.
