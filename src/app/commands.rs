@@ -3,7 +3,6 @@
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use sd_notify::NotifyState;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -70,9 +69,7 @@ impl App {
     }
 
     pub(super) fn reload(&mut self) -> Result<String, Problem> {
-        if let Ok(now) = NotifyState::monotonic_usec_now() {
-            let _ = sd_notify::notify(&[NotifyState::Reloading, now]);
-        }
+        self.notify_reloading();
         self.config_watch.reset(self.origin.file().as_deref());
         let outcome = self.origin.load(true).and_then(|plan| {
             let has_members = |name: &str| {
@@ -82,7 +79,8 @@ impl App {
             let assignment = assign_clusters(&mut self.chooser, &plan, has_members)?;
             self.apply(plan, assignment, Growth::Now)
         });
-        let _ = sd_notify::notify(&[NotifyState::Ready]);
+        self.systemd.reload_failed = outcome.is_err();
+        self.notify_ready();
         outcome.map_err(|problem| failed(Occasion::Reload, problem))?;
         count(Occasion::Reload, "ok");
         output::reopen();
@@ -187,9 +185,9 @@ impl App {
         } else {
             tracing::info!("stopping once idle");
         }
-        let _ = sd_notify::notify(&[NotifyState::Stopping]);
         self.shutdown = Some(Shutdown::begin(timeout, Instant::now()));
         self.admin.set_ready(false);
+        self.notify_stopping();
     }
 }
 

@@ -20,6 +20,7 @@ mod start;
 mod state_dir;
 mod status;
 mod survey;
+mod systemd;
 mod traces;
 mod user;
 
@@ -28,7 +29,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
 use tokio::sync::mpsc;
-use tokio::time::{MissedTickBehavior, interval, sleep_until, timeout};
+use tokio::time::{Interval, MissedTickBehavior, interval, sleep_until, timeout};
 
 pub use signals::{Dialect, Signals, Wish};
 pub use survey::survey;
@@ -42,6 +43,7 @@ use self::memory::Memory;
 use self::pools::Pools;
 use self::shutdown::Shutdown;
 use self::state_dir::StateDir;
+use self::systemd::Systemd;
 use crate::admin::control::{self, Command};
 use crate::admin::{Admin, Request};
 use crate::cluster::{Assignment, Chooser, HOME, Home};
@@ -152,6 +154,7 @@ pub struct App {
     memory: Memory,
     memory_is_stale: bool,
 
+    systemd: Systemd,
     dialect: Dialect,
     traces: Option<Traces>,
     successor: Successor,
@@ -176,6 +179,7 @@ impl App {
             let steady = self.upgrade.is_none();
             let upgrade =
                 OptionFuture::from(self.upgrade.as_mut().map(|upgrade| &mut upgrade.handover));
+            let ping_due = OptionFuture::from(self.systemd.pings.as_mut().map(Interval::tick));
             tokio::select! {
                 () = changed.notified() => self.refresh(),
                 () = objects_changed.notified(), if steady => self.apply_objects(),
@@ -184,6 +188,7 @@ impl App {
                 Some(()) = OptionFuture::from(self.hooks.triggers_due().map(sleep_until)) => self.look_at_triggers(),
                 Some(request) = self.requests.recv() => self.answer(request).await,
                 _ = tick.tick() => self.tick(),
+                Some(_) = ping_due => self.ping_watchdog(),
                 _ = quick_tick.tick(), if steady && (self.plan.watch_config || self.shutdown.is_some()) => {
                     let now = Instant::now();
                     if self.shutdown.as_mut().is_some_and(|shutdown| shutdown.is_over(&self.proxy, now)) {
@@ -215,6 +220,9 @@ impl App {
                     }
                 }
             }
+        }
+        if self.shutdown.is_none() {
+            self.notify_stopping();
         }
         self.proxy.workers.stop();
         self.save().await;
@@ -268,6 +276,7 @@ impl App {
         }
         if self.upgrade.is_none() {
             self.remember();
+            self.notify_status();
         }
     }
 

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use sd_notify::NotifyState;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::memory::Briefing;
 use super::pools::Pools;
 use super::state_dir::StateDir;
+use super::systemd::Systemd;
 use super::{App, CONTROL_SOCKET, Conduct, STATE_LOCK, Setup, Signals, assign_clusters, commands};
 use crate::admin::{Admin, control};
 use crate::cluster::{Chooser, Home};
@@ -43,7 +43,7 @@ impl App {
             (Ok(_), Some(_)) => commands::count(occasion, "ok"),
             (_, None) => {}
         }
-        let app = app?;
+        let mut app = app?;
         app.plan.pools.iter().for_each(|pool| tracing::info!("pool {pool}"));
         app.plan.listeners.iter().for_each(|listener| tracing::info!("listening on {listener}"));
         app.plan
@@ -55,7 +55,7 @@ impl App {
         tracing::info!(
             "Doorman {version} is ready; threads: {threads}, descriptor limit: {descriptors}"
         );
-        let _ = sd_notify::notify(&[NotifyState::Ready]);
+        app.notify_ready();
         Ok(app)
     }
 
@@ -129,6 +129,7 @@ impl App {
             signals,
             state_dir,
             config_watch,
+            systemd: Systemd::find(),
             dialect,
             traces,
             successor,

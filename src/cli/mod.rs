@@ -2,6 +2,7 @@
 
 mod check;
 mod demo;
+mod manual;
 mod nginx;
 mod options;
 mod remote;
@@ -18,14 +19,16 @@ use clap::{Args, Parser, Subcommand};
 use self::options::Options;
 use crate::admin::control;
 use crate::plan::Problem;
-use crate::telemetry::log::{self, Style};
+use crate::telemetry::log::{self, Format, Style};
+use crate::telemetry::output::Sink;
 
 /// A layer-4 load balancer for the edge of a Kubernetes cluster.
 ///
 /// With no config file it balances port 6443 over the control plane, and 80 and 443 over the
 /// workers, of the cluster that kubectl would use.
 #[derive(Parser)]
-#[command(name = "doorman", version)]
+#[command(name = "doorman", version, after_long_help = manual::appendix())]
+#[command(after_help = "New here? Try `doorman demo`. `doorman --help` has more examples.")]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -52,15 +55,32 @@ enum Command {
         json: bool,
     },
     /// Have the running Doorman read its config again
+    ///
+    /// Open connections are kept. If the config is wrong, nothing changes and this says why.
     Reload,
     /// Hand every listener and connection to the binary now on disk
+    ///
+    /// If the new binary cannot take over, the old process carries on and this says why.
     Upgrade,
     /// Give a backend no new connections, until it is undrained
+    ///
+    /// For example `doorman drain w3`, or `doorman drain 192.0.2.10:80 --pool worker`. A drain
+    /// outlasts reloads and restarts.
     Drain(Backends),
     /// Lift a drain
     Undrain(Backends),
     /// Run an nginx.conf, with nginx's flags and signals; `doorman nginx -h` lists them
     Nginx,
+    /// Print a script that completes commands and flags
+    ///
+    /// For example, put `source <(doorman completions bash)` in ~/.bashrc.
+    Completions {
+        /// The shell that the script is for
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page
+    #[command(hide = true)]
+    Man,
 }
 
 #[derive(Args)]
@@ -76,9 +96,17 @@ pub fn run() -> ExitCode {
     if let Some(arguments) = nginx::arguments() {
         return nginx::run(arguments);
     }
-    let Err(problem) = obey(Cli::parse()) else { return ExitCode::SUCCESS };
+    let cli = Cli::parse();
+    log::configure(cli.options.log_format, cli.options.log_level);
+    let logs_json = cli.options.log_format == Format::Json
+        && matches!(cli.command, None | Some(Command::Run | Command::Demo));
+    let Err(problem) = obey(cli) else { return ExitCode::SUCCESS };
     crate::telemetry::output::flush();
-    let _ = writeln!(io::stderr(), "{problem}");
+    if logs_json {
+        log::write_to(&Sink::Stderr, tracing::Level::ERROR, &problem.in_one_line());
+    } else {
+        let _ = writeln!(io::stderr(), "{problem}");
+    }
     ExitCode::FAILURE
 }
 
@@ -88,6 +116,8 @@ fn obey(Cli { command, options }: Cli) -> Result<(), Problem> {
         Command::Nginx => {
             Err(Problem::new("`nginx` must come first").hint("put the flags after it"))
         }
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man => manual::man(),
         Command::Demo => demo::run(options),
         Command::Check { live } => check::run(&options, live),
         Command::Status { json } => status::run(&options, json),

@@ -5,10 +5,13 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use tracing::Level;
 
 use crate::app::Origin;
 use crate::config;
 use crate::plan::{AdminListener, AdminScope, Bind, Place, Plan, Problem, Source};
+use crate::telemetry::log::Format;
 
 pub const SYSTEM_STATE_DIR: &str = "/var/lib/doorman";
 
@@ -49,6 +52,16 @@ pub struct Options {
     /// How many threads relay traffic [default: one for each core]
     #[arg(long, global = true, env = "DOORMAN_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
+
+    /// How the log on stderr is written
+    #[arg(long, global = true, env = "DOORMAN_LOG_FORMAT", value_name = "FORMAT")]
+    #[arg(default_value = "text", ignore_case = true)]
+    pub log_format: Format,
+
+    /// The least severe lines to log
+    #[arg(long, global = true, env = "DOORMAN_LOG_LEVEL", value_name = "LEVEL")]
+    #[arg(default_value = "info", ignore_case = true, value_parser = levels())]
+    pub log_level: Level,
 }
 
 impl Options {
@@ -91,6 +104,11 @@ impl Options {
         crate::hooks::prepare(&mut plan)?;
         Ok(plan)
     }
+}
+
+fn levels() -> impl TypedValueParser<Value = Level> {
+    PossibleValuesParser::new(["error", "warn", "info", "debug"])
+        .try_map(|name| name.parse::<Level>())
 }
 
 fn set(variable: &str) -> Option<std::ffi::OsString> {

@@ -2,6 +2,7 @@
 
 mod client;
 pub mod header;
+mod heartbeat;
 pub mod hello;
 mod limits;
 mod listener;
@@ -22,7 +23,7 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use listener::Listener;
 pub use sockets::{Growth, Sockets, sharpen};
@@ -250,6 +251,11 @@ impl Workers {
             worker.send(command(reply));
             replied.recv().map_err(io::Error::other)?
         })
+    }
+
+    /// The first whose loop has stopped coming round, though it is not paused.
+    pub fn first_stuck(&self, now: Instant) -> Option<usize> {
+        self.0.iter().position(|worker| worker.heartbeat.has_stopped(now))
     }
 
     pub fn resume(&self) {

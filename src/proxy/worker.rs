@@ -15,6 +15,7 @@ use slab::Slab;
 use socket2::Socket;
 
 use super::Commons;
+use super::heartbeat::Heartbeat;
 use super::listener::{Listener, Local};
 use super::poller::{Kind, Poller, Timer, Token};
 use super::stats::Cause;
@@ -65,6 +66,7 @@ pub struct Manned {
 pub struct Remote {
     commands: mpsc::Sender<Command>,
     bell: Arc<OwnedFd>,
+    pub heartbeat: Arc<Heartbeat>,
 }
 
 impl Remote {
@@ -78,12 +80,14 @@ impl Remote {
 pub fn spawn(index: usize, commons: Arc<Commons>) -> io::Result<Remote> {
     let (sender, commands) = mpsc::channel();
     let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-    let remote = Remote { commands: sender, bell: bell.clone() };
+    let heartbeat = Arc::<Heartbeat>::default();
+    let remote = Remote { commands: sender, bell: bell.clone(), heartbeat: heartbeat.clone() };
     let poller = Poller::new()?;
     poller.watch(&bell, Token::new(Kind::Commands, 0, 0))?;
     std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
         let (posts, tcp, udp) = (Slab::new(), tcp::Connections::new(), udp::Sessions::new());
-        Worker { index, commons, paused: true, commands, bell, poller, posts, tcp, udp }.run()
+        Worker { index, commons, paused: true, commands, bell, heartbeat, poller, posts, tcp, udp }
+            .run()
     })?;
     Ok(remote)
 }
@@ -94,6 +98,7 @@ struct Worker {
     paused: bool,
     commands: mpsc::Receiver<Command>,
     bell: Arc<OwnedFd>,
+    heartbeat: Arc<Heartbeat>,
     poller: Poller,
     posts: Slab<Manned>,
     tcp: tcp::Connections,
@@ -131,6 +136,7 @@ impl Worker {
             }
             if self.poller.now >= next_tick {
                 next_tick = self.poller.now + TICK;
+                self.heartbeat.beat(self.poller.now);
                 let doubts = self.commons.doubts.load(Relaxed);
                 self.tcp.tick(&mut self.poller, doubts);
                 if doubts {
@@ -155,7 +161,7 @@ impl Worker {
             match command {
                 Command::Serve(posts) => self.serve(posts),
                 Command::Export(sink, reply) => {
-                    self.paused = true;
+                    self.pause();
                     let exported = self.tcp.export(self.poller.now, &*sink);
                     let _ = reply.send(
                         exported
@@ -164,7 +170,7 @@ impl Worker {
                 }
                 Command::Adopt(arrivals, reply) => drop(reply.send(self.adopt(arrivals))),
                 Command::Resume => {
-                    self.paused = false;
+                    self.resume();
                     // An answer may have come meanwhile.
                     self.take_answers();
                 }
@@ -174,17 +180,27 @@ impl Worker {
                     self.tcp.release(&mut self.poller);
                     self.udp.release(&mut self.poller);
                     self.leave_all_posts();
-                    self.paused = false;
+                    self.resume();
                     let _ = reply.send(Ok(()));
                 }
                 Command::Stop(reply) => {
                     self.tcp.close_all(&mut self.poller, Cause::Stopped);
                     self.udp.close_all(&mut self.poller, Cause::Stopped);
-                    self.paused = true;
+                    self.pause();
                     let _ = reply.send(Ok(()));
                 }
             }
         }
+    }
+
+    fn pause(&mut self) {
+        self.paused = true;
+        self.heartbeat.pause();
+    }
+
+    fn resume(&mut self) {
+        self.paused = false;
+        self.heartbeat.beat(Instant::now());
     }
 
     fn take_answers(&mut self) {

@@ -24,8 +24,16 @@ const MAX_LINE_BYTES: usize = 4096;
 static OUTLETS: LazyLock<ArcSwap<Outlets>> = LazyLock::new(ArcSwap::default);
 /// Set for nginx's style, which has local time.
 static ZONE: OnceLock<TimeZone> = OnceLock::new();
+/// What the command line asks for.
+static WISHES: OnceLock<(Format, Level)> = OnceLock::new();
 
-/// How a line begins.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+/// How a line of text begins.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {
     Doorman,
@@ -33,9 +41,18 @@ pub enum Style {
     Nginx,
 }
 
+/// To be called before [`start`], if at all.
+pub fn configure(format: Format, level: Level) {
+    WISHES.get_or_init(|| (format, level));
+}
+
+fn wishes() -> (Format, Level) {
+    WISHES.get().copied().unwrap_or((Format::Text, Level::INFO))
+}
+
 /// Logs to stderr until other [`Outlets`] are installed.
 pub fn start(style: Style) -> io::Result<()> {
-    let level = if style == Style::Nginx { Level::WARN } else { Level::INFO };
+    let level = if style == Style::Nginx { Level::WARN } else { wishes().1 };
     Outlets(vec![(Output::open(&Sink::Stderr)?, level)]).install();
     if style == Style::Nginx {
         ZONE.get_or_init(TimeZone::system);
@@ -65,7 +82,7 @@ pub struct Outlets(Vec<(Arc<Output>, Level)>);
 impl Outlets {
     /// No sinks at all mean stderr.
     pub fn open(sinks: &[(Sink, Level)]) -> Result<Self, (Sink, io::Error)> {
-        let usual = [(Sink::Stderr, Level::INFO)];
+        let usual = [(Sink::Stderr, wishes().1)];
         let mut outlets: Vec<(Arc<Output>, Level)> = Vec::new();
         for (sink, level) in if sinks.is_empty() { &usual } else { sinks } {
             let output = Output::open(sink).map_err(|error| (sink.clone(), error))?;
@@ -93,19 +110,33 @@ impl Outlets {
             Level::INFO => ("info", 6),
             _ => ("debug", 7),
         };
-        let mut line = match ZONE.get() {
-            Some(zone) => {
-                let time = zone.to_datetime(Timestamp::now()).strftime("%Y/%m/%d %H:%M:%S");
-                format!("{time} [{name}] {}#0: ", std::process::id())
-            }
-            None => format!("{} {level:>5} ", humantime::format_rfc3339_millis(SystemTime::now())),
+        let line = match wishes().0 {
+            Format::Text => text_line(level, name, message),
+            Format::Json => json_line(name, message),
         };
-        // Text from the cluster or a client must not start a line of its own, or drive the terminal.
-        for c in message.chars() {
-            if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
-        }
         self.taking(level).for_each(|output| output.push(line.as_bytes(), None, Some(severity)));
     }
+}
+
+fn text_line(level: Level, name: &str, message: &str) -> String {
+    let mut line = match ZONE.get() {
+        Some(zone) => {
+            let time = zone.to_datetime(Timestamp::now()).strftime("%Y/%m/%d %H:%M:%S");
+            format!("{time} [{name}] {}#0: ", std::process::id())
+        }
+        None => format!("{} {level:>5} ", humantime::format_rfc3339_millis(SystemTime::now())),
+    };
+    // Text from the cluster or a client must not start a line of its own, or drive the terminal.
+    for c in message.chars() {
+        if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
+    }
+    line
+}
+
+fn json_line(level: &str, message: &str) -> String {
+    let time = humantime::format_rfc3339_millis(SystemTime::now());
+    let message = serde_json::Value::from(message);
+    format!(r#"{{"time":"{time}","level":"{level}","message":{message}}}"#)
 }
 
 #[derive(Default)]
