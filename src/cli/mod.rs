@@ -71,6 +71,10 @@ enum Command {
     Undrain(Backends),
     /// Run an nginx.conf, with nginx's flags and signals; `doorman nginx -h` lists them
     Nginx,
+    /// Print the config's JSON Schema, for editors
+    ///
+    /// Save it, and begin doorman.yaml with `# yaml-language-server: $schema=FILE`.
+    Schema,
     /// Print a script that completes commands and flags
     ///
     /// For example, put `source <(doorman completions bash)` in ~/.bashrc.
@@ -117,6 +121,10 @@ fn obey(Cli { command, options }: Cli) -> Result<(), Problem> {
             Err(Problem::new("`nginx` must come first").hint("put the flags after it"))
         }
         Command::Completions { shell } => manual::completions(shell),
+        Command::Schema => {
+            print(&format!("{:#}\n", crate::config::schema()));
+            Ok(())
+        }
         Command::Man => manual::man(),
         Command::Demo => demo::run(options),
         Command::Check { live } => check::run(&options, live),

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::de::At;
@@ -20,7 +21,7 @@ const KUBE_PROXY_HEALTH_PORT: u16 = 10256;
 const PORT_SERVICE_PORT: u16 = 9191;
 const MIN_LEASE: Duration = Duration::from_secs(3);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Services {
     addresses: Vec<Parsed<Network>>,
@@ -32,7 +33,7 @@ pub struct Services {
     health_check: At<file::HealthCheck>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PortService {
     address: Option<Parsed<Bind>>,
@@ -43,7 +44,7 @@ pub struct PortService {
     token_file: Option<PathBuf>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Election {
     name: Option<Parsed<ObjectName>>,

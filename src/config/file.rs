@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use super::de::At;
@@ -17,7 +18,7 @@ use crate::plan::{
     ProxyVersion, Weight,
 };
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct File {
     pub kubernetes: Kubernetes,
@@ -44,30 +45,30 @@ pub struct File {
     pub node_pools: Option<At<Option<Vec<At<Pool>>>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Kubernetes {
     pub kubeconfig_paths: Vec<At<PathBuf>>,
     pub contexts: Vec<At<String>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct Admin {
     pub address: Option<At<Parsed<Bind>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct ExtraPort {
     pub port: Option<At<Parsed<Port>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Dns {
     pub servers: Vec<Parsed<DnsServer>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Pool {
     pub name: Parsed<PoolName>,
@@ -103,7 +104,7 @@ pub struct Pool {
     pub source_address: Option<Parsed<IpAddr>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct HealthCheck {
     pub r#type: Option<CheckType>,
     pub port: Option<Parsed<Port>>,
@@ -115,7 +116,7 @@ pub struct HealthCheck {
     pub fall: Option<Parsed<Count>>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum CheckType {
     Tcp,
@@ -124,19 +125,19 @@ pub enum CheckType {
     None,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct Ejection {
     pub failures: Option<u32>,
     pub time: Option<Parsed<Span>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct Cluster {
     pub context: Option<String>,
     pub kubeconfig: Option<PathBuf>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename = "$filled", rename_all = "camelCase")]
 pub struct Selector {
     pub labels: Labels,
@@ -145,7 +146,7 @@ pub struct Selector {
     pub not_roles: Option<At<Vec<String>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename = "$filled", rename_all = "camelCase")]
 pub struct Labels {
     pub selector: Parsed<LabelText>,
@@ -154,7 +155,7 @@ pub struct Labels {
     pub match_expressions: Vec<At<LabelMatch>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct LabelMatch {
     pub key: String,
     pub operator: Operator,
@@ -162,7 +163,7 @@ pub struct LabelMatch {
     pub values: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 pub enum Operator {
     In,
     NotIn,
@@ -170,21 +171,21 @@ pub enum Operator {
     DoesNotExist,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct FieldMatch {
     pub key: Field,
     pub value: String,
     pub negate: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct FixedMember {
     pub address: Parsed<HostPort>,
     pub weight: Option<Parsed<Weight>>,
     pub backup: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct TcpPort {
     pub src: Option<Parsed<PortRange>>,
@@ -209,7 +210,7 @@ pub struct TcpPort {
     pub access_log: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct UdpPort {
     pub src: Option<Parsed<PortRange>>,
@@ -231,7 +232,7 @@ pub struct UdpPort {
     pub access_log: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename = "$filled", rename_all = "camelCase")]
 pub struct Tls {
     pub certificate: PathBuf,
@@ -242,14 +243,14 @@ pub struct Tls {
     pub alpn: Option<Vec<String>>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ClientAuth {
     Required,
     Optional,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename = "$filled", rename_all = "camelCase")]
 pub struct BackendTls {
     pub ca: Option<PathBuf>,
@@ -259,13 +260,13 @@ pub struct BackendTls {
     pub insecure_skip_verify: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct AccessLog {
     pub path: Option<String>,
     pub format: Option<LogFormat>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
     Text,

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::beside;
@@ -18,7 +19,7 @@ use crate::plan::{self, Change, Enforcement, Hooks, Problem, Source};
 const TIMEOUT: Duration = Duration::from_secs(30);
 const TRIGGER_PERIOD: Duration = Duration::from_secs(30);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct Template {
     path: PathBuf,
     #[allow(dead_code, reason = "there is only one, but it may be named")]
@@ -29,20 +30,20 @@ pub struct Template {
     timeout: Option<Parsed<Span>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Engine {
     Gotpl,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a shell line, or a list of a program and its arguments")]
 enum Line {
     Shell(String),
     Words(Vec<String>),
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Command {
     run: Option<Line>,
@@ -51,7 +52,7 @@ pub struct Command {
     timeout: Option<Parsed<Span>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Trigger {
     name: Parsed<PoolName>,
@@ -62,7 +63,7 @@ pub struct Trigger {
     when_holding: Option<Parsed<IpAddr>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Enforce {
     run: Option<Line>,
     webhook: Option<Parsed<Url>>,
@@ -70,7 +71,7 @@ struct Enforce {
     timeout: Option<Parsed<Span>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Scale {
     deployment: Option<Parsed<ObjectName>>,

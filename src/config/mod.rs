@@ -8,6 +8,7 @@ mod health;
 mod hooks;
 mod pools;
 mod ports;
+mod schema;
 mod selectors;
 mod sharing;
 #[cfg(test)]
@@ -22,6 +23,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
+
+pub use schema::schema;
 
 use self::de::At;
 use self::file::File;

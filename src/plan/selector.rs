@@ -28,7 +28,7 @@ pub enum Requirement {
 }
 
 /// The fields that Kubernetes itself selects nodes by.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, strum::Display, schemars::JsonSchema)]
 pub enum Field {
     #[serde(rename = "metadata.name", alias = ".metadata.name")]
     #[strum(to_string = "metadata.name")]

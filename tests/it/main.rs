@@ -32,6 +32,7 @@ mod programs;
 mod proxy_protocol;
 mod reload;
 mod routing;
+mod schema;
 mod services;
 mod shutdown;
 mod soak;

@@ -1,0 +1,67 @@
+//! `doorman schema`, as a real validator reads it.
+
+use std::fs;
+
+use crate::harness::{Outcome, Process, Setup, command, isolate, pool};
+
+fn validate(yaml: &str) -> Outcome {
+    let setup = Setup::new();
+    let mut config: serde_yaml::Value = serde_yaml::from_str(yaml).unwrap();
+    config.apply_merge().unwrap();
+    let schema = setup.home.write("schema.json", setup.run(&["schema"]).success());
+    let config = setup.home.write("config.json", serde_json::to_string(&config).unwrap());
+    Process::spawn(command("jsonschema").args(["-i", &config, &schema])).wait()
+}
+
+#[test]
+fn every_example_is_valid() {
+    isolate();
+    let files = glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/config/*.yaml")).unwrap();
+    let texts = files.map(|file| fs::read_to_string(file.unwrap()).unwrap());
+    // The others are Kubernetes manifests.
+    let examples: Vec<_> = texts.filter(|text| !text.contains("\nkind: ")).collect();
+
+    assert!(examples.len() >= 8);
+    for example in examples {
+        let outcome = validate(&example);
+        assert_eq!(outcome.code, Some(0), "{example}{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn the_short_forms_are_valid() {
+    isolate();
+    let config = "
+        watchConfig: 'yes'
+        accessLog: stdout
+        metrics: 9100
+        nodePools:
+          name: web
+          addresses: 192.0.2.1
+          tcpPorts: 80
+          udpPorts: [53, {src: '54'}]
+          healthCheck: http
+          ejection: {failures: '2'}
+        ";
+
+    Setup::new().config(config).run(&["check"]).success();
+    validate(config).success();
+}
+
+#[test]
+fn a_misspelt_key_or_choice_is_not() {
+    isolate();
+    for config in [
+        "nodePols: []".into(),
+        "nodePools: [{tcpPorts: [80]}]".into(),
+        pool("tcpPort: [80]"),
+        pool("tcpPorts: [{src: 80, dst: 8080}]"),
+        pool("nodeSelectors: [{labels: {matchLables: {a: b}}}]"),
+        pool("balance: leastCon"),
+        pool("proxy: maybe"),
+    ] {
+        let outcome = validate(&config);
+        assert_eq!(outcome.code, Some(1), "{config}");
+        assert!(outcome.stderr.contains("not valid") || outcome.stderr.contains("nodePols"));
+    }
+}
