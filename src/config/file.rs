@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use super::de::At;
@@ -17,7 +18,7 @@ use crate::plan::{
     ProxyVersion, Weight,
 };
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct File {
     pub kubernetes: Kubernetes,
@@ -45,30 +46,30 @@ pub struct File {
     pub node_pools: Option<At<Option<Vec<At<Pool>>>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Kubernetes {
     pub kubeconfig_paths: Vec<At<PathBuf>>,
     pub contexts: Vec<At<String>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct Admin {
     pub address: Option<At<Parsed<Bind>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct ExtraPort {
     pub port: Option<At<Parsed<Port>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Dns {
     pub servers: Vec<Parsed<DnsServer>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Pool {
     pub name: Parsed<PoolName>,
@@ -104,7 +105,7 @@ pub struct Pool {
     pub source_address: Option<Parsed<IpAddr>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct HealthCheck {
     pub r#type: Option<CheckType>,
     pub port: Option<Parsed<Port>>,
@@ -116,7 +117,7 @@ pub struct HealthCheck {
     pub fall: Option<Parsed<Count>>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum CheckType {
     Tcp,
@@ -125,19 +126,19 @@ pub enum CheckType {
     None,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct Ejection {
     pub failures: Option<u32>,
     pub time: Option<Parsed<Span>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct Cluster {
     pub context: Option<String>,
     pub kubeconfig: Option<PathBuf>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename = "$filled", rename_all = "camelCase")]
 pub struct Selector {
     pub labels: Labels,
@@ -146,7 +147,7 @@ pub struct Selector {
     pub not_roles: Option<At<Vec<String>>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename = "$filled", rename_all = "camelCase")]
 pub struct Labels {
     pub selector: Parsed<LabelText>,
@@ -155,7 +156,7 @@ pub struct Labels {
     pub match_expressions: Vec<At<LabelMatch>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct LabelMatch {
     pub key: String,
     pub operator: Operator,
@@ -163,7 +164,7 @@ pub struct LabelMatch {
     pub values: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 pub enum Operator {
     In,
     NotIn,
@@ -171,21 +172,21 @@ pub enum Operator {
     DoesNotExist,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct FieldMatch {
     pub key: Field,
     pub value: String,
     pub negate: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct FixedMember {
     pub address: Parsed<HostPort>,
     pub weight: Option<Parsed<Weight>>,
     pub backup: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct TcpPort {
     pub src: Option<Parsed<PortRange>>,
@@ -210,7 +211,7 @@ pub struct TcpPort {
     pub access_log: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct UdpPort {
     pub src: Option<Parsed<PortRange>>,
@@ -232,7 +233,7 @@ pub struct UdpPort {
     pub access_log: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename = "$filled", rename_all = "camelCase")]
 pub struct Tls {
     pub certificate: PathBuf,
@@ -243,14 +244,14 @@ pub struct Tls {
     pub alpn: Option<Vec<String>>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ClientAuth {
     Required,
     Optional,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename = "$filled", rename_all = "camelCase")]
 pub struct BackendTls {
     pub ca: Option<PathBuf>,
@@ -260,13 +261,13 @@ pub struct BackendTls {
     pub insecure_skip_verify: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct AccessLog {
     pub path: Option<String>,
     pub format: Option<LogFormat>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
     Text,

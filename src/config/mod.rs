@@ -9,6 +9,7 @@ mod health;
 mod hooks;
 mod pools;
 mod ports;
+mod schema;
 mod selectors;
 mod sharing;
 #[cfg(test)]
@@ -23,6 +24,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
+
+pub use schema::schema;
 
 use self::de::At;
 use self::file::File;
