@@ -14,7 +14,7 @@ use crate::plan::{self, Problem, Resource, Source, UpdateMethod};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Composite {
     parent_resource: Parent,
@@ -25,14 +25,14 @@ pub struct Composite {
     hooks: Hooks,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Parent {
     api_version: Parsed<ApiVersion>,
     resource: Parsed<ObjectName>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Child {
     api_version: Parsed<ApiVersion>,
@@ -40,22 +40,22 @@ struct Child {
     update_strategy: Option<UpdateStrategy>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, schemars::JsonSchema)]
 struct UpdateStrategy {
     method: Option<UpdateMethod>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, schemars::JsonSchema)]
 struct Hooks {
     sync: Hook,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, schemars::JsonSchema)]
 struct Hook {
     webhook: Webhook,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, schemars::JsonSchema)]
 struct Webhook {
     url: Parsed<Url>,
     timeout: Option<Parsed<Span>>,

@@ -23,7 +23,7 @@ pub struct Resource {
 }
 
 /// What becomes of a child that is not as the webhook wants it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, schemars::JsonSchema)]
 pub enum UpdateMethod {
     InPlace,
     Recreate,
