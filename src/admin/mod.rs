@@ -4,6 +4,7 @@ mod accept;
 pub mod control;
 pub mod http;
 mod metrics;
+mod page;
 pub mod status;
 
 use std::cell::Cell;
@@ -101,6 +102,11 @@ impl Routes {
                 text(StatusCode::METHOD_NOT_ALLOWED, "the admin server is read-only\n");
             response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
             return response;
+        }
+        if scope == AdminScope::Everything
+            && let Some(file) = page::file(request.uri.path())
+        {
+            return file;
         }
         let (health, metrics) = (scope != AdminScope::Metrics, scope != AdminScope::Health);
         match request.uri.path() {

@@ -7,10 +7,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::hooks::Watched;
 use crate::plan::{Protocol, Role};
 use crate::proxy::Stats;
+use crate::telemetry::recent::Event;
 
+/// A field with a default is one that an older process, asked by a newer command, does not send.
 #[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Status {
     pub version: String,
     pub pid: u32,
@@ -22,16 +26,42 @@ pub struct Status {
     pub hooks: Vec<HookStatus>,
     /// Where there is an election or the port service.
     pub edge: Option<EdgeStatus>,
+    #[serde(default)]
+    pub triggers: Vec<TriggerStatus>,
+    #[serde(default)]
+    pub watched: Vec<Watched>,
+    /// Bounds in seconds, each with how many connects of all listeners took no longer.
+    #[serde(default)]
+    pub connect_buckets: Vec<(f64, u64)>,
+    #[serde(default)]
+    pub events: Vec<Arc<Event>>,
     #[serde(skip)]
     pub stats: Vec<Arc<Stats>>,
 }
 
 #[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct ListenerStatus {
     pub name: String,
     pub pools: Vec<Arc<str>>,
     pub active: u64,
     pub total: u64,
+    /// Clients for whom there was no backend, none that answered, or no descriptor.
+    #[serde(default)]
+    pub failed: u64,
+    /// From clients.
+    #[serde(default)]
+    pub bytes_in: u64,
+    #[serde(default)]
+    pub bytes_out: u64,
+    pub connect_seconds: Option<Percentiles>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Percentiles {
+    pub p50: f64,
+    pub p90: f64,
+    pub p99: f64,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -123,6 +153,17 @@ pub struct ObjectStatus {
     pub name: String,
     pub addresses: Vec<IpAddr>,
     pub problems: Vec<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct TriggerStatus {
+    pub name: String,
+    pub description: String,
+    pub expression: String,
+    pub action: String,
+    /// Unknown before the first look, after an `error`, and where another instance enforces it.
+    pub satisfied: Option<bool>,
+    pub error: Option<String>,
 }
 
 /// A hook that has run, and its last result.

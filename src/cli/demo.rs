@@ -1,11 +1,18 @@
 //! `doorman demo`: the real balancer, over three small HTTP servers in the same process.
+//! It has clients of its own and fails a backend now and then, for the status page to show.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use hyper::StatusCode;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::sleep;
 
 use super::Options;
 use crate::admin::http;
@@ -13,6 +20,11 @@ use crate::app::{self, App, Conduct, Origin, Setup};
 use crate::config;
 use crate::plan::{Plan, Problem, Source};
 use crate::telemetry::log::Style;
+
+const BACKENDS: [&str; 3] = ["red", "green", "blue"];
+/// The backends take turns, and each fails its health check for these seconds of its own.
+const TURN_SECONDS: u64 = 40;
+const OUTAGE: Range<u64> = 10..22;
 
 pub fn run(options: Options) -> Result<(), Problem> {
     super::start_log(Style::Doorman)?;
@@ -28,8 +40,10 @@ pub fn run(options: Options) -> Result<(), Problem> {
         crate::telemetry::output::flush();
         super::print(&format!(
             "\nDoorman is balancing over three backends. Try this a few times, in another terminal:\n\n    \
-             curl http://127.0.0.1:{port}/\n\nIts metrics are at http://{admin}/metrics. Ctrl-C stops it.\n\n"
+             curl http://127.0.0.1:{port}/\n\nWatch its status page at http://{admin}/ as a backend fails now and then.\n\
+             Its metrics are at http://{admin}/metrics. Ctrl-C stops it.\n\n"
         ));
+        tokio::task::spawn_local(make_traffic(port));
         app.run().await
     })
 }
@@ -52,25 +66,57 @@ impl Origin for Fixed {
 
 /// Starts the backends, and returns a config for them and the port that it listens on.
 fn set_up() -> io::Result<(String, u16)> {
-    let backends = ["red", "green", "blue"]
-        .map(|name| start_backend(name).map(|address| format!("'{address}'")));
-    let backends = backends.into_iter().collect::<io::Result<Vec<_>>>()?.join(", ");
+    let backends =
+        (0..).zip(BACKENDS).map(|(turn, name)| Ok(format!("'{}'", start_backend(name, turn)?)));
+    let backends = backends.collect::<io::Result<Vec<_>>>()?.join(", ");
     let (port, admin) = (free_port(8080)?, free_port(9190)?);
     let config = format!(
         "admin: {{address: '127.0.0.1:{admin}'}}\n\
-         nodePools: [{{name: demo, addresses: [{backends}], tcpPorts: [{{src: {port}, address: 127.0.0.1}}]}}]"
+         nodePools: [{{name: demo, addresses: [{backends}], balance: roundRobin, \
+         healthCheck: {{type: http, path: /healthz, interval: 1s}}, \
+         tcpPorts: [{{src: {port}, address: 127.0.0.1}}]}}]"
     );
     Ok((config, port))
 }
 
-fn start_backend(name: &'static str) -> io::Result<SocketAddr> {
+fn start_backend(name: &'static str, turn: u64) -> io::Result<SocketAddr> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     listener.set_nonblocking(true)?;
-    let address = listener.local_addr()?;
-    let greet =
-        async move |_| http::text(StatusCode::OK, format!("Hello from the {name} backend.\n"));
+    let (address, started) = (listener.local_addr()?, Instant::now());
+    let greet = async move |request: hyper::Request<_>| {
+        let age = started.elapsed().as_secs();
+        let is_failing = age / TURN_SECONDS % BACKENDS.len() as u64 == turn
+            && OUTAGE.contains(&(age % TURN_SECONDS));
+        if is_failing && request.uri().path() == "/healthz" {
+            http::text(StatusCode::SERVICE_UNAVAILABLE, "failing on purpose\n")
+        } else {
+            http::text(StatusCode::OK, format!("Hello from the {name} backend.\n"))
+        }
+    };
     tokio::task::spawn_local(http::serve(Arc::new(listener.into()), 64, greet));
     Ok(address)
+}
+
+/// Clients come in a slow wave of 10 to 30 a second.
+async fn make_traffic(port: u16) -> io::Result<()> {
+    let (started, mut terminate) = (Instant::now(), signal(SignalKind::terminate())?);
+    loop {
+        let rate = 20.0 + 10.0 * (started.elapsed().as_secs_f64() / 8.0).sin();
+        let pause = sleep(Duration::from_secs_f64((0.5 + fastrand::f64()) / rate));
+        tokio::select! {
+            () = pause => drop(tokio::task::spawn_local(visit(port))),
+            // A graceful stop waits for a moment without clients.
+            _ = terminate.recv() => return Ok(()),
+        }
+    }
+}
+
+async fn visit(port: u16) -> io::Result<u64> {
+    let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
+    // It dawdles, so that some connections are always open.
+    sleep(Duration::from_millis(fastrand::u64(..1500))).await;
+    stream.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
+    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
 }
 
 fn free_port(preferred: u16) -> io::Result<u16> {

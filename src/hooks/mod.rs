@@ -7,6 +7,7 @@ mod condition;
 mod render;
 mod templates;
 mod triggers;
+mod watched;
 mod webhook;
 mod world;
 
@@ -19,7 +20,8 @@ use tokio::task::spawn_local;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use board::{Board, Entry};
-pub use triggers::Sight;
+pub use triggers::{LastLook, Sight};
+pub use watched::Watched;
 pub use world::{Member, Pool, World};
 
 use self::condition::Condition;
@@ -120,6 +122,10 @@ impl Hooks {
     /// When the triggers are next to be looked at, if there are any.
     pub fn triggers_due(&self) -> Option<tokio::time::Instant> {
         self.triggers.due
+    }
+
+    pub fn last_look(&self) -> LastLook {
+        self.triggers.last_look()
     }
 
     pub fn look_at_triggers(&mut self, sight: Sight) {

@@ -12,7 +12,7 @@ use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Board, Compiled, backoff, command, webhook};
+use super::{Board, Compiled, Watched, backoff, command, watched, webhook};
 use crate::cluster::{Link, Term};
 use crate::plan::{Change, Enforcement, Hooks, Scale, Trigger};
 
@@ -26,6 +26,14 @@ pub struct Sight {
     pub ours: Vec<bool>,
     pub link: Option<Rc<Link>>,
     pub term: Option<Term>,
+}
+
+/// What the last look found, for the status.
+#[derive(Clone, Default)]
+pub struct LastLook {
+    /// Whether each trigger that was this instance's to enforce was satisfied, by name.
+    pub verdicts: HashMap<String, Result<bool, String>>,
+    pub watched: Vec<Watched>,
 }
 
 pub struct Triggers {
@@ -42,6 +50,7 @@ struct Memory {
     /// What was seen at the last look that left nothing to be done.
     settled: Option<(Value, Vec<bool>)>,
     records: HashMap<String, Record>,
+    last_look: LastLook,
 }
 
 #[derive(Default)]
@@ -71,9 +80,13 @@ impl Triggers {
             // Not at once: health is not known until the first checks are in.
             self.due = (!self.plans.is_empty()).then(|| Instant::now() + self.period);
             let mut memory = self.memory.borrow_mut();
-            memory.settled = None;
+            (memory.settled, memory.last_look) = (None, LastLook::default());
             memory.records.retain(|name, _| self.plans.iter().any(|trigger| trigger.name == *name));
         }
+    }
+
+    pub fn last_look(&self) -> LastLook {
+        self.memory.borrow().last_look.clone()
     }
 
     pub fn look(&mut self, compiled: Rc<Compiled>, sight: Sight) {
@@ -102,6 +115,11 @@ async fn round(
         conditions.iter().map(|it| it.is_satisfied(&variables)).collect::<Vec<_>>()
     });
     let verdicts = verdicts.await.unwrap_or_default();
+    let judged = triggers.iter().zip(&verdicts).zip(&sight.ours).filter(|(_, ours)| **ours);
+    memory.borrow_mut().last_look = LastLook {
+        verdicts: judged.map(|((it, verdict), _)| (it.name.clone(), verdict.clone())).collect(),
+        watched: watched::summarize(&sight.variables),
+    };
     let mut settled = true;
     for ((trigger, verdict), _) in
         triggers.iter().zip(verdicts).zip(&sight.ours).filter(|(_, ours)| **ours)

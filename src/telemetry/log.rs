@@ -87,6 +87,7 @@ impl Outlets {
     }
 
     fn write(&self, level: Level, message: &str) {
+        super::recent::note(level, message);
         let (name, severity) = match level {
             Level::ERROR => ("error", 3),
             Level::WARN => ("warn", 4),

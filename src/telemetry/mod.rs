@@ -6,6 +6,8 @@ mod instruments;
 pub mod log;
 pub mod output;
 mod queue;
+pub mod recent;
+pub mod redact;
 mod syslog;
 
 pub use exposition::{Exposition, Kind};

@@ -27,6 +27,7 @@ mod nginx_process;
 mod nginx_upstreams;
 mod nodes;
 mod outages;
+mod page;
 mod port_service;
 mod programs;
 mod proxy_protocol;

@@ -4,6 +4,7 @@
 mod api;
 mod backend;
 mod background;
+mod browser;
 mod checked;
 mod cluster;
 mod control;
@@ -32,6 +33,7 @@ pub mod udp;
 pub use api::Api;
 pub use backend::{TcpBackend, UdpBackend};
 pub use background::Background;
+pub use browser::Browser;
 pub use checked::Checked;
 pub use cluster::Cluster;
 pub use dnsmasq::Dnsmasq;

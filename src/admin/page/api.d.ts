@@ -1,0 +1,118 @@
+// The parts of /api/status that the page reads; src/admin/status.rs is their source.
+
+interface Status {
+  version: string;
+  pid: number;
+  ready: boolean;
+  listeners: Listener[];
+  pools: Pool[];
+  clusters: Cluster[];
+  hooks: Hook[];
+  edge: Edge | null;
+  triggers: Trigger[];
+  watched: Watched[];
+  connectBuckets: [seconds: number, count: number][];
+  events: { time: string; level: string; message: string }[];
+}
+
+interface Listener {
+  name: string;
+  pools: string[];
+  active: number;
+  total: number;
+  failed: number;
+  bytesIn: number;
+  bytesOut: number;
+  connectSeconds: { p50: number; p90: number; p99: number } | null;
+}
+
+interface Pool {
+  name: string;
+  balance: string;
+  members: { name: string; role: "member" | "backup"; healthy: boolean }[];
+  leftOut: { name: string; reason: string }[];
+  backends: Backend[];
+}
+
+type State =
+  | "healthy"
+  | "checking"
+  | "down"
+  | "ejected"
+  | "trial"
+  | "notReady"
+  | "drained"
+  | "draining";
+
+interface Backend {
+  protocol: string;
+  address: string;
+  name: string;
+  role: "member" | "backup";
+  weight: number;
+  state: State;
+  stateAgeSeconds: number;
+  reason: string;
+  active: number;
+  total: number;
+}
+
+interface Cluster {
+  name: string;
+  context: string;
+  server: string;
+  watching: boolean;
+  nodes: number;
+  viewAgeSeconds: number;
+  trouble: string | null;
+}
+
+interface Edge {
+  leader: boolean;
+  trouble: string | null;
+  missingAddresses: string[];
+  objects: {
+    kind: string;
+    namespace: string;
+    name: string;
+    addresses: string[];
+    problems: string[];
+  }[];
+}
+
+interface Hook {
+  kind: string;
+  name: string;
+  ok: boolean;
+  result: string;
+  ageSeconds: number;
+  successes: number;
+  failures: number;
+}
+
+interface Trigger {
+  name: string;
+  description: string;
+  expression: string;
+  action: string;
+  satisfied: boolean | null;
+  error: string | null;
+}
+
+interface Watched {
+  kind: string;
+  total: number;
+  unready: number;
+  objects: {
+    name: string;
+    namespace?: string;
+    ready: boolean;
+    labels: Record<string, string>;
+    pods?: number;
+    unschedulable?: boolean;
+    type?: string;
+    phase?: string;
+    node?: string;
+    services?: string[];
+  }[];
+}
