@@ -50,8 +50,9 @@ fn node(number: u32, ready: bool, labels: Value) -> Value {
 }
 
 fn start_with_nodes(nodes: Value, more_config: &str) -> Doorman {
-    let pool =
-        pool("nodeSelectors: [{labels: tier=edge}]\ntcpPorts: [8000]\nhealthCheck: {type: none}");
+    let pool = pool(
+        "nodeSelectors: [{labels: tier=edge}]\ntcpPorts: [{src: 8000, dest: 8080}]\nhealthCheck: {type: none}",
+    );
     let setup = Setup::new().config(&(pool + more_config));
     let kubeconfig = setup.home.write("kubeconfig", mock_api(nodes));
     setup.flag("--kubeconfig", &kubeconfig).start()
@@ -144,10 +145,11 @@ fn the_status_counts_bytes_and_connect_times() {
 #[test]
 fn the_status_shows_no_credential_from_a_hook() {
     isolate();
-    let config = pool("addresses: [127.0.1.1]\ntcpPorts: [8000]")
-        + "commands: [{run: 'true https://me:hunter2@example.com/hunter2 --token hunter2'}]\n\
-           triggerPeriod: 1s\n\
+    let config = pool("addresses: [127.0.1.1]\ntcpPorts: [{src: 8000, dest: 8080}]")
+        + "triggerPeriod: 1s\n\
            triggers:\n\
+           - {name: run, satisfied: 'false', cooldown: 1h, \
+           enforce: {run: 'true https://me:hunter2@example.com/hunter2 --token hunter2'}}\n\
            - {name: call, satisfied: 'false', enforce: {webhook: 'http://127.0.0.1:1/hunter2'}}";
     let _doorman = Doorman::start(&config);
 
@@ -160,7 +162,9 @@ fn the_status_shows_no_credential_from_a_hook() {
 fn the_page_has_a_strict_policy_and_is_on_the_admin_address_only() {
     isolate();
     let ports = "health: {port: 9001}\nmetrics: {port: 9002}";
-    let _doorman = Doorman::start(&(pool("addresses: [127.0.1.1]\ntcpPorts: [8000]") + ports));
+    let _doorman = Doorman::start(
+        &(pool("addresses: [127.0.1.1]\ntcpPorts: [{src: 8000, dest: 8080}]") + ports),
+    );
 
     let head = run("curl", &["--fail", "--silent", "--head", PAGE]);
     assert!(head.contains("content-security-policy: default-src 'none'"), "{head}");
