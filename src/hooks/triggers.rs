@@ -120,6 +120,10 @@ async fn round(
         verdicts: judged.map(|((it, verdict), _)| (it.name.clone(), verdict.clone())).collect(),
         watched: watched::summarize(&sight.variables),
     };
+    // Even one that gets no turn must forget, or a return to the same state would not be news.
+    for record in memory.borrow_mut().records.values_mut() {
+        record.enforced_for.take_if(|then| *then != sight.variables);
+    }
     let mut settled = true;
     for ((trigger, verdict), _) in
         triggers.iter().zip(verdicts).zip(&sight.ours).filter(|(_, ours)| **ours)
