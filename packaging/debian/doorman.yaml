@@ -1,0 +1,12 @@
+# Every key is in /usr/share/doc/doorman/docs/configuration.md.
+# After a change: doorman check --live && systemctl reload doorman
+
+kubernetes:
+  kubeconfigPaths: [/etc/doorman/kubeconfig]
+
+# With no `nodePools`, port 6443 goes to the control plane, and 80 and 443 go to the workers.
+#
+# nodePools:
+# - name: ingress
+#   nodeSelectors: [{labels: "tier=edge"}]
+#   tcpPorts: [{src: 80, dest: 30080}, {src: 443, dest: 30443}]
