@@ -33,6 +33,7 @@ mod proxy_protocol;
 mod reload;
 mod routing;
 mod services;
+mod shipping;
 mod shutdown;
 mod soak;
 mod state;

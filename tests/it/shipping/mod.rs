@@ -1,0 +1,12 @@
+//! What is shipped around the binary, each part tried with the real tool that reads it.
+
+mod debian;
+mod helm;
+mod keepalived;
+mod systemd;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_doorman");
+
+fn shipped(path: &str) -> String {
+    format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
+}
