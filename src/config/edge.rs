@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::de::At;
@@ -20,7 +21,7 @@ const KUBE_PROXY_HEALTH_PORT: u16 = 10256;
 const PORT_SERVICE_PORT: u16 = 9191;
 const MIN_LEASE: Duration = Duration::from_secs(3);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Services {
     addresses: Vec<Parsed<Network>>,
@@ -32,7 +33,7 @@ pub struct Services {
     health_check: At<file::HealthCheck>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PortService {
     address: Option<Parsed<Bind>>,
@@ -43,7 +44,7 @@ pub struct PortService {
     token_file: Option<PathBuf>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Election {
     name: Option<Parsed<ObjectName>>,
@@ -155,6 +156,7 @@ pub fn port_service(
 pub fn election(
     source: &Arc<Source>,
     At { offset, value: entry }: At<Election>,
+    class: Option<&str>,
 ) -> Result<plan::Election, Problem> {
     let usual = plan::Election::default();
     let lease = span(&entry.lease_duration).unwrap_or(usual.lease);
@@ -163,9 +165,12 @@ pub fn election(
             .at(&source.place(offset))
             .hint("15s is usual"));
     }
+    // Each class needs a leader of its own.
+    let of_class =
+        class.map(|class| class.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
     Ok(plan::Election {
         namespace: entry.namespace.map_or(usual.namespace, |it| it.0.0),
-        name: entry.name.map_or(usual.name, |it| it.0.0),
+        name: entry.name.map(|it| it.0.0).or(of_class).unwrap_or(usual.name),
         lease,
     })
 }
