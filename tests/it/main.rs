@@ -36,6 +36,7 @@ mod reload;
 mod routing;
 mod schema;
 mod services;
+mod shipping;
 mod shutdown;
 mod soak;
 mod state;
