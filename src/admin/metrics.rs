@@ -1,17 +1,29 @@
 //! `/metrics`.
 
+mod pools;
+mod process;
+
 use metrics::{counter, describe_counter};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use strum::VariantArray;
 
-use super::status::{BackendStatus, PoolStatus, State, Status};
-use crate::plan::{Protocol, Role};
+pub use pools::{BackendReading, PoolReading};
+
+use super::status::Status;
+use crate::plan::Protocol;
 use crate::proxy::{Cause, ConnectError, Side, Stats, Tally};
 use crate::telemetry::{Counter, Exposition, Kind};
 
 const CONNECT_BUCKETS: &[f64] =
     &[0.00025, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5];
 const DURATION_BUCKETS: &[f64] = &[0.01, 0.1, 1.0, 10.0, 60.0, 600.0, 3600.0, 21_600.0, 86_400.0];
+
+/// All that a scrape needs from the control plane.
+pub struct Readings {
+    /// Without its pools, whose reasons are costly to work out.
+    pub status: Status,
+    pub pools: Vec<PoolReading>,
+}
 
 /// Installs the registry of the series that belong to the whole process.
 pub fn registry() -> PrometheusHandle {
@@ -45,10 +57,13 @@ pub fn registry() -> PrometheusHandle {
     handle
 }
 
-pub fn render(registry: &PrometheusHandle, status: &Status) -> String {
+pub fn render(registry: &PrometheusHandle, Readings { status, pools }: &Readings) -> String {
     let mut out = Exposition::after(registry.render());
+    process::render(&mut out);
+    out.family("doorman_ready", Kind::Gauge, "1 while /readyz answers 200.");
+    out.sample("", u8::from(status.ready));
     listeners(&mut out, status);
-    pools(&mut out, &status.pools);
+    pools::render(&mut out, pools);
     out.family(
         "doorman_cluster_view_age_seconds",
         Kind::Gauge,
@@ -149,6 +164,12 @@ fn listeners(out: &mut Exposition, status: &Status) {
     );
     split::<ConnectError>(out, &all, "cause", |tally| &tally.connect_errors);
     out.family(
+        "doorman_retries_total",
+        Kind::Counter,
+        "Tries at another backend after one failed.",
+    );
+    all.iter().for_each(|(labels, stats)| out.sample(labels, stats.sum(|tally| &tally.retries)));
+    out.family(
         "doorman_connect_duration_seconds",
         Kind::Histogram,
         "How long backends took to accept.",
@@ -173,69 +194,4 @@ fn split<Label>(
             out.sample(format_args!("{labels},{name}=\"{}\"", variant.into()), count);
         }
     }
-}
-
-fn pools(out: &mut Exposition, pools: &[PoolStatus]) {
-    let mut each_pool = |name, kind, help, value: &dyn Fn(&PoolStatus) -> u64| {
-        out.family(name, kind, help);
-        pools
-            .iter()
-            .for_each(|pool| out.sample(Exposition::labels(&[("pool", &pool.name)]), value(pool)));
-    };
-    let count = |pool: &PoolStatus, role| {
-        pool.members.iter().filter(|member| member.role == role).count() as u64
-    };
-    each_pool("doorman_pool_members", Kind::Gauge, "Members, not counting backups.", &|pool| {
-        count(pool, Role::Member)
-    });
-    each_pool("doorman_pool_backups", Kind::Gauge, "Backup members.", &|pool| {
-        count(pool, Role::Backup)
-    });
-    each_pool(
-        "doorman_pool_table_swaps_total",
-        Kind::Counter,
-        "Tables published to the workers.",
-        &|pool| pool.table_swaps,
-    );
-
-    each_pool(
-        "doorman_pool_healthy",
-        Kind::Gauge,
-        "Members and backups that are healthy at every port.",
-        &|pool| pool.members.iter().filter(|member| member.healthy).count() as u64,
-    );
-
-    let backends = pools.iter().flat_map(|pool| {
-        pool.backends.iter().map(|backend| {
-            let (protocol, node) =
-                (backend.protocol.to_string(), backend.node.as_deref().unwrap_or(""));
-            let labels = [
-                ("pool", &*pool.name),
-                ("protocol", &protocol),
-                ("backend", &backend.address),
-                ("node", node),
-            ];
-            (Exposition::labels(&labels), backend)
-        })
-    });
-    let backends: Vec<_> = backends.collect();
-    let mut each_backend = |name, kind, help, value: fn(&BackendStatus) -> u64| {
-        out.family(name, kind, help);
-        backends.iter().for_each(|(labels, backend)| out.sample(labels, value(backend)));
-    };
-    each_backend(
-        "doorman_backend_connections_active",
-        Kind::Gauge,
-        "Connections or sessions open now.",
-        |it| it.active.into(),
-    );
-    each_backend(
-        "doorman_backend_connections_total",
-        Kind::Counter,
-        "Connections or sessions tried.",
-        |it| it.total,
-    );
-    each_backend("doorman_backend_up", Kind::Gauge, "1 if the backend is healthy.", |it| {
-        (it.state == State::Healthy).into()
-    });
 }

@@ -13,6 +13,7 @@ mod peers;
 mod placed;
 mod pool;
 mod pools;
+mod readings;
 mod shutdown;
 mod sight;
 mod signals;
@@ -240,6 +241,7 @@ impl App {
             {
                 match timeout(Duration::from_millis(2), self.requests.recv()).await {
                     Ok(Some(Request::Status(reply))) => drop(reply.send(self.status())),
+                    Ok(Some(Request::Metrics(reply))) => drop(reply.send(self.readings())),
                     Ok(Some(Request::Command(_, reply))) => {
                         let _ = reply
                             .send(Err(Problem::new("an upgrade has just ended").hint("try again")));
@@ -305,6 +307,7 @@ impl App {
     async fn answer(&mut self, request: Request) {
         match request {
             Request::Status(reply) => drop(reply.send(self.status())),
+            Request::Metrics(reply) => drop(reply.send(self.readings())),
             Request::GetPort(question) => self.edge.get_port(question, &self.served, &self.home),
             Request::Command(command, reply) => self.obey(command, Some(reply)).await,
         }

@@ -34,6 +34,8 @@ pub struct Placed {
     gate_due: Option<(Position, Instant)>,
     ejections: u32,
     was_down: bool,
+    /// The last judgement either way, which a trial or a drain leaves as it is.
+    was_healthy: Option<bool>,
 }
 
 impl Placed {
@@ -51,6 +53,7 @@ impl Placed {
             gate_due: None,
             ejections: 0,
             was_down: false,
+            was_healthy: None,
         }
     }
 
@@ -110,6 +113,7 @@ impl Placed {
             _ if !self.member.is_ready() => State::NotReady,
             _ => State::Healthy,
         };
+        self.count_health_change(state);
         let before = std::mem::replace(&mut self.state, state);
         if before != state {
             self.since = now;
@@ -132,6 +136,17 @@ impl Placed {
             .into_iter()
             .flatten()
             .min()
+    }
+
+    fn count_health_change(&mut self, state: State) {
+        let healthy = match state {
+            State::Healthy => true,
+            State::Down | State::Ejected | State::NotReady => false,
+            _ => return,
+        };
+        if self.was_healthy.replace(healthy) == Some(!healthy) {
+            self.backend.note_health_change();
+        }
     }
 
     fn tend_gate(&mut self, pool: &plan::Pool, down: bool, now: Instant) {

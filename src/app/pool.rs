@@ -16,7 +16,7 @@ use crate::cluster::Link;
 use crate::discovery::Member;
 use crate::health::Checks;
 use crate::plan::{self, Address, Destination, Protocol, Role};
-use crate::pool::{Backend, Balancer, Entry, Layout, Table};
+use crate::pool::{Backend, Balancer, Entry, Layout, Table, Totals};
 
 /// How many members a log line names before it only counts them.
 const NAMED_IN_LOG: usize = 10;
@@ -32,6 +32,8 @@ pub struct Pool {
     pub answered: bool,
     pub resolving: bool,
     pub swaps: u64,
+    /// Of the backends that have gone, so that the pool's totals never fall.
+    pub forgotten: Totals,
     pub backends: BTreeMap<(Protocol, Address), Placed>,
     lanes: HashMap<Destination, Lane>,
     peers: Peers,
@@ -57,9 +59,20 @@ pub struct Surroundings<'a> {
 
 impl Pool {
     pub fn new(plan: plan::Pool) -> Self {
-        let (members, loops, backends, lanes, peers) = Default::default();
+        let (members, loops, backends, lanes, peers, forgotten) = Default::default();
         let (answered, resolving) = (false, false);
-        Self { plan, members, loops, answered, resolving, swaps: 0, backends, lanes, peers }
+        Self {
+            plan,
+            members,
+            loops,
+            answered,
+            resolving,
+            swaps: 0,
+            forgotten,
+            backends,
+            lanes,
+            peers,
+        }
     }
 
     pub fn replan(&mut self, plan: plan::Pool) {
@@ -163,7 +176,11 @@ impl Pool {
     /// the last table a moment ago, so it is kept until no table or claim refers to it.
     pub fn sweep(&mut self) {
         self.backends.retain(|_, placed| {
-            placed.departed.is_none() || Arc::strong_count(&placed.backend) > 1
+            let stays = placed.departed.is_none() || Arc::strong_count(&placed.backend) > 1;
+            if !stays {
+                self.forgotten += placed.backend.totals();
+            }
+            stays
         });
     }
 

@@ -1,6 +1,6 @@
 //! A backend: one member of one pool at one port, with state that outlasts tables and reloads.
 
-use std::ops::Deref;
+use std::ops::{AddAssign, Deref};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -37,6 +37,25 @@ pub enum Hold {
     Cut,
 }
 
+/// What has been counted for one backend, or for several.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub connections: u64,
+    pub failures: u64,
+    pub health_changes: u64,
+    /// From clients, and from the backend.
+    pub bytes: [u64; 2],
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.connections += other.connections;
+        self.failures += other.failures;
+        self.health_changes += other.health_changes;
+        self.bytes = [0, 1].map(|side| self.bytes[side] + other.bytes[side]);
+    }
+}
+
 #[derive(Debug)]
 pub struct Backend {
     pub id: BackendId,
@@ -46,6 +65,9 @@ pub struct Backend {
     hold: AtomicU8,
     active: AtomicU32,
     total: AtomicU64,
+    failures: AtomicU64,
+    health_changes: AtomicU64,
+    bytes: [AtomicU64; 2],
 }
 
 impl Backend {
@@ -58,6 +80,9 @@ impl Backend {
             hold: 0.into(),
             active: 0.into(),
             total: 0.into(),
+            failures: 0.into(),
+            health_changes: 0.into(),
+            bytes: Default::default(),
         })
     }
 
@@ -76,6 +101,25 @@ impl Backend {
 
     pub fn total(&self) -> u64 {
         self.total.load(Relaxed)
+    }
+
+    pub fn totals(&self) -> Totals {
+        Totals {
+            connections: self.total(),
+            failures: self.failures.load(Relaxed),
+            health_changes: self.health_changes.load(Relaxed),
+            bytes: self.bytes.each_ref().map(|count| count.load(Relaxed)),
+        }
+    }
+
+    pub fn add_bytes(&self, bytes: [u64; 2]) {
+        for (total, count) in self.bytes.iter().zip(bytes) {
+            total.fetch_add(count, Relaxed);
+        }
+    }
+
+    pub fn note_health_change(&self) {
+        self.health_changes.fetch_add(1, Relaxed);
     }
 
     pub fn hold(&self) -> Hold {
@@ -115,6 +159,7 @@ impl Claim {
     }
 
     pub fn note_failure(&self, error: &std::io::Error) {
+        self.failures.fetch_add(1, Relaxed);
         self.gate.note_failure(error);
         if let Some(seat) = &self.seat {
             seat.note_failure(Moment::now());

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 
-pub use backend::{Backend, BackendId, Claim, Hold};
+pub use backend::{Backend, BackendId, Claim, Hold, Totals};
 pub use gate::Position;
 pub use table::{Entry, Layout, Miss, Table};
 pub use upstream::{Moment, Record, Seat, Standing, Upstream};

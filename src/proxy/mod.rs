@@ -7,6 +7,7 @@ pub mod hello;
 mod limits;
 mod listener;
 mod lookups;
+mod meter;
 mod poller;
 mod sockets;
 mod stats;

@@ -100,6 +100,7 @@ pub struct Tally {
     pub closed: [Counter; Cause::COUNT],
     pub dropped: [Counter; Cause::COUNT],
     pub connect_errors: [Counter; ConnectError::COUNT],
+    pub retries: Counter,
     pub connect_time: Mutex<Histogram>,
     pub duration: Mutex<Histogram>,
 }

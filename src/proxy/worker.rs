@@ -139,6 +139,7 @@ impl Worker {
                 self.heartbeat.beat(self.poller.now);
                 let doubts = self.commons.doubts.load(Relaxed);
                 self.tcp.tick(&mut self.poller, doubts);
+                self.udp.report_bytes();
                 if doubts {
                     self.udp.review(&mut self.poller);
                 }

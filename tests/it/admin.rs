@@ -105,7 +105,10 @@ fn histograms_hold_every_connection_and_all_series_are_well_formed() {
 
     let mut seen = BTreeSet::new();
     for sample in &doorman.metrics().0 {
-        assert!(sample.name.starts_with("doorman_"), "{sample:?}");
+        assert!(
+            ["doorman_", "process_"].iter().any(|it| sample.name.starts_with(it)),
+            "{sample:?}"
+        );
         assert!(seen.insert((&sample.name, &sample.labels)), "twice: {sample:?}");
     }
 }

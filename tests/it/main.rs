@@ -30,6 +30,7 @@ mod nodes;
 mod outages;
 mod port_service;
 mod programs;
+mod prometheus;
 mod proxy_protocol;
 mod reload;
 mod routing;

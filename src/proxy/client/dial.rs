@@ -175,6 +175,7 @@ impl Client {
                 }));
             }
             let (claim, address) = picked.map_err(|miss| self.note_miss(miss, dial))?;
+            self.listener.tally.retries.add(u64::from(!dial.tried.is_empty()));
             match sockets::connect(self.listener.plan.protocol, &address, self.source(now)) {
                 Ok(socket) => return Ok((claim, socket)),
                 Err(error) => self.fail_try(dial, &claim, &error, now),

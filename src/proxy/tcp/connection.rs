@@ -11,6 +11,7 @@ use super::pulse::Pulse;
 use super::relay::Scratch;
 use crate::pool::{Claim, Hold};
 use crate::proxy::client::{Client, Dial, Step};
+use crate::proxy::meter::Meter;
 use crate::proxy::poller::{Kind, Poller, Timer, Token};
 use crate::proxy::stats::{Cause, Side};
 
@@ -35,11 +36,21 @@ pub struct Leg {
     pub claim: Claim,
     serial: u16,
     pulse: Pulse,
+    meter: Meter,
 }
 
 impl Leg {
     pub fn new(end: End, claim: Claim, serial: u16) -> Self {
-        Self { end, claim, serial, pulse: Pulse::Unwatched }
+        let meter = Meter::starting_at([end.sent, end.received]);
+        Self { end, claim, serial, pulse: Pulse::Unwatched, meter }
+    }
+
+    pub fn falls_due(&mut self) -> bool {
+        self.meter.falls_due([self.end.sent, self.end.received])
+    }
+
+    pub fn report_bytes(&mut self) {
+        self.meter.report([self.end.sent, self.end.received], &self.claim);
     }
 }
 
@@ -202,6 +213,7 @@ impl Connection {
 
     pub fn close(mut self, poller: &mut Poller, cause: Cause) {
         poller.set_timer(&mut self.timer, self.token, None);
+        self.back.iter_mut().for_each(Leg::report_bytes);
         let timed_out = matches!(cause, Cause::IdleTimeout | Cause::HalfCloseTimeout);
         // A route that passes on no half-close passes on no reset either.
         let resets = self.back.is_some()

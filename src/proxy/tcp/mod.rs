@@ -17,7 +17,7 @@ use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use socket2::Socket;
 
-use self::connection::{Connection, Need, Stage};
+use self::connection::{Connection, Leg, Need, Stage};
 use self::end::{End, Nagle};
 use self::relay::Scratch;
 use super::client::{Client, Step};
@@ -37,12 +37,14 @@ pub struct Connections {
     resolving: Vec<Token>,
     /// Those to review at the next tick: the new ones, and those whose backend is in doubt.
     watched: Vec<Token>,
+    /// The places of those that have moved bytes since the last tick.
+    moved: Vec<usize>,
 }
 
 impl Connections {
     pub fn new() -> Self {
-        let (unfinished, resolving, watched) = Default::default();
-        Self { slab: Slab::new(), scratch: Scratch::new(), unfinished, resolving, watched }
+        let (unfinished, resolving, watched, moved) = Default::default();
+        Self { slab: Slab::new(), scratch: Scratch::new(), unfinished, resolving, watched, moved }
     }
 
     pub fn open(&mut self, poller: &mut Poller, post: &Manned, socket: Socket, peer: Address) {
@@ -102,6 +104,11 @@ impl Connections {
     /// `doubts` says that some backend with connections is not simply to keep them.
     pub fn tick(&mut self, poller: &mut Poller, doubts: bool) {
         self.scratch.pipes.tick();
+        for index in self.moved.drain(..) {
+            // If another has the place by now, an early report does it no harm.
+            let leg = self.slab.get_mut(index).and_then(|connection| connection.back.as_mut());
+            leg.into_iter().for_each(Leg::report_bytes);
+        }
         let mut due = mem::take(&mut self.watched);
         if doubts {
             due = self.slab.iter().map(|(_, connection)| connection.token).collect();
@@ -125,6 +132,9 @@ impl Connections {
     }
 
     fn conclude(&mut self, poller: &mut Poller, index: usize, step: Step<Need>) {
+        if self.slab[index].back.as_mut().is_some_and(Leg::falls_due) {
+            self.moved.push(index);
+        }
         match step {
             Ok(Need::Event) => {}
             Ok(Need::Turn) => self.unfinished.push(self.slab[index].token),

@@ -34,6 +34,8 @@ pub struct Sessions {
     turns: Vec<usize>,
     /// Datagrams that wait for a DNS answer.
     deferred: Vec<(Key, Vec<u8>)>,
+    /// The places of those that have moved bytes since the last tick.
+    moved: Vec<usize>,
 }
 
 impl Sessions {
@@ -48,6 +50,7 @@ impl Sessions {
             outgoing: Vec::new(),
             turns: Vec::new(),
             deferred: Vec::new(),
+            moved: Vec::new(),
         }
     }
 
@@ -88,6 +91,9 @@ impl Sessions {
                 session.claim.note_success();
                 session.replies += slots.len() as u64;
                 session.sent[Side::Client as usize] += bytes;
+                if session.falls_due() {
+                    self.moved.push(token.index());
+                }
                 self.replies.extend(slots.map(|slot| Outgoing { slot, path: Some(key.path) }));
                 let resumes =
                     session.client.throttle(Side::Backend).map(|throttle| throttle.resumes);
@@ -143,6 +149,13 @@ impl Sessions {
         self.close(poller, token.index(), cause);
     }
 
+    pub fn report_bytes(&mut self) {
+        for index in self.moved.drain(..) {
+            // If another has the place by now, an early report does it no harm.
+            self.slab.get_mut(index).into_iter().for_each(Session::report_bytes);
+        }
+    }
+
     pub fn close_all(&mut self, poller: &mut Poller, cause: Cause) {
         self.close_each(poller, |_| Some(cause));
     }
@@ -188,6 +201,7 @@ impl Sessions {
             entry.remove();
         }
         poller.set_timer(&mut session.timer, session.token, None);
+        session.report_bytes();
         session.client.leave(cause, session.sent, poller.now);
     }
 }

@@ -182,6 +182,9 @@ impl Sessions {
         session.active = poller.now;
         session.requests += 1;
         session.sent[Side::Backend as usize] += self.batch.bytes(slot).len() as u64;
+        if session.falls_due() {
+            self.moved.push(index);
+        }
         if session.is_full() {
             self.index.remove(&session.key);
         }

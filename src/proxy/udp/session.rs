@@ -6,6 +6,7 @@ use socket2::Socket;
 
 use crate::pool::{BackendId, Claim, Hold};
 use crate::proxy::client::Client;
+use crate::proxy::meter::Meter;
 use crate::proxy::poller::{Kind, Timer, Token};
 use crate::proxy::stats::Cause;
 use crate::sys::mmsg::Path;
@@ -35,6 +36,7 @@ pub struct Session {
     pub replies: u64,
     /// Bytes sent to the client, and to the backend.
     pub sent: [u64; 2],
+    pub meter: Meter,
     /// Its socket is not read until a rate limit allows it.
     pub held_back: bool,
 }
@@ -53,8 +55,17 @@ impl Session {
             requests: 0,
             replies: 0,
             sent: [0; 2],
+            meter: Meter::default(),
             held_back: false,
         }
+    }
+
+    pub fn falls_due(&mut self) -> bool {
+        self.meter.falls_due([self.sent[1], self.sent[0]])
+    }
+
+    pub fn report_bytes(&mut self) {
+        self.meter.report([self.sent[1], self.sent[0]], &self.claim);
     }
 
     /// Once a session ends, its client's next datagram starts one with another backend.

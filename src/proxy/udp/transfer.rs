@@ -12,6 +12,7 @@ use super::Sessions;
 use super::session::{Key, Session};
 use crate::pool::Backend;
 use crate::proxy::listener::Local;
+use crate::proxy::meter::Meter;
 use crate::proxy::poller::Poller;
 use crate::proxy::transfer::{Flow, Parcel, Record, Shipment, Sink, mismatch};
 use crate::proxy::worker::Manned;
@@ -72,6 +73,8 @@ impl Sessions {
         let (claim, active) = (client.reclaim(backend), record.active(poller.now));
         let session = Session::new(key, client, socket.into(), claim, active);
         let answered = (replies > 0).then_some(active);
-        self.insert(poller, Session { answered, requests, replies, sent, ..session }).map(drop)
+        let meter = Meter::starting_at([sent[1], sent[0]]);
+        self.insert(poller, Session { answered, requests, replies, sent, meter, ..session })
+            .map(drop)
     }
 }

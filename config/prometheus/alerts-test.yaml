@@ -1,0 +1,217 @@
+# Each alert is quiet at one time and fires at another: `promtool test rules alerts-test.yaml`.
+
+rule_files: [alerts.yaml]
+tests:
+- interval: 1m
+  input_series:
+  - series: up{job="doorman", instance="a"}
+    values: 1 1 0x30
+  - series: up{job="other", instance="b"}
+    values: 0x30
+  alert_rule_test:
+  - {alertname: DoormanDown, eval_time: 2m}
+  - alertname: DoormanDown
+    eval_time: 5m
+    exp_alerts:
+    - exp_labels: {job: doorman, instance: a, severity: critical}
+      exp_annotations:
+        summary: "a does not answer scrapes."
+
+- interval: 1m
+  input_series:
+  - series: doorman_ready{instance="a"}
+    values: 0x30
+  - series: doorman_ready{instance="b"}
+    values: 0 0 1x30
+  alert_rule_test:
+  - {alertname: DoormanNotReady, eval_time: 4m}
+  - alertname: DoormanNotReady
+    eval_time: 6m
+    exp_alerts:
+    - exp_labels: {instance: a, severity: critical}
+      exp_annotations:
+        summary: "a is not ready; see `doorman status`."
+
+- interval: 1m
+  input_series:
+  - series: doorman_backend_up{pool="web", backend="a"}
+    values: 0x30
+  - series: doorman_backend_up{pool="web", backend="b"}
+    values: 1x5 0x30
+  alert_rule_test:
+  - {alertname: DoormanPoolDown, eval_time: 5m}
+  - alertname: DoormanPoolDown
+    eval_time: 8m
+    exp_alerts:
+    - exp_labels: {pool: web, severity: critical}
+      exp_annotations:
+        summary: "Pool web has no healthy backend."
+
+- interval: 1m
+  input_series:
+  - series: doorman_backend_up{pool="web", backend="a"}
+    values: 0x30
+  - series: doorman_backend_up{pool="web", backend="b"}
+    values: 1x30
+  alert_rule_test:
+  - {alertname: DoormanBackendDown, eval_time: 14m}
+  - alertname: DoormanBackendDown
+    eval_time: 16m
+    exp_alerts:
+    - exp_labels: {pool: web, backend: a, severity: warning}
+      exp_annotations:
+        summary: "a of pool web is unhealthy or drained."
+
+- interval: 1m
+  input_series:
+  - series: doorman_backend_health_changes_total{pool="web", backend="a"}
+    values: 0+1x30
+  - series: doorman_backend_health_changes_total{pool="web", backend="b"}
+    values: 0 1 2x30
+  alert_rule_test:
+  - {alertname: DoormanBackendFlapping, eval_time: 3m}
+  - alertname: DoormanBackendFlapping
+    eval_time: 15m
+    exp_alerts:
+    - exp_labels: {pool: web, backend: a, severity: warning}
+      exp_annotations:
+        summary: "a of pool web keeps going down and coming back."
+
+- interval: 1m
+  input_series:
+  - series: doorman_connections_total{listener="tcp/*:80"}
+    values: 0+100x30
+  - series: doorman_connections_closed_total{listener="tcp/*:80", cause="done"}
+    values: 0+90x30
+  - series: doorman_connections_closed_total{listener="tcp/*:80", cause="connect_failed"}
+    values: 0+1x10 20+10x20
+  alert_rule_test:
+  - {alertname: DoormanClientsFailing, eval_time: 10m}
+  - alertname: DoormanClientsFailing
+    eval_time: 20m
+    exp_alerts:
+    - exp_labels: {listener: "tcp/*:80", severity: critical}
+      exp_annotations:
+        summary: "Over 5% of the clients of tcp/*:80 reach no backend."
+
+- interval: 1m
+  input_series:
+  - series: doorman_datagrams_total{listener="udp/*:53", from="client"}
+    values: 0+100x30
+  - series: doorman_datagrams_dropped_total{listener="udp/*:53", cause="denied"}
+    values: 0+50x30
+  - series: doorman_datagrams_dropped_total{listener="udp/*:53", cause="no_backend"}
+    values: 0x10 10+10x20
+  alert_rule_test:
+  - {alertname: DoormanDatagramsDropped, eval_time: 10m}
+  - alertname: DoormanDatagramsDropped
+    eval_time: 25m
+    exp_alerts:
+    - exp_labels: {listener: "udp/*:53", severity: warning}
+      exp_annotations:
+        summary: "udp/*:53 drops over 5% of its datagrams."
+
+- interval: 1m
+  input_series:
+  - series: doorman_connections_closed_total{listener="tcp/*:80", cause="overall_limit"}
+    values: 0+1x30
+  - series: doorman_connections_closed_total{listener="tcp/*:80", cause="client_limit"}
+    values: 0+1x30
+  alert_rule_test:
+  - {alertname: DoormanAtLimit, eval_time: 5m}
+  - alertname: DoormanAtLimit
+    eval_time: 15m
+    exp_alerts:
+    - exp_labels: {listener: "tcp/*:80", cause: overall_limit, severity: warning}
+      exp_annotations:
+        summary: "tcp/*:80 turns clients away at its overall_limit."
+
+- interval: 1m
+  input_series:
+  - series: doorman_build_info{instance="a"}
+    values: 1x30
+  - series: process_open_fds{instance="a"}
+    values: 70x10 90x20
+  - series: process_max_fds{instance="a"}
+    values: 100x30
+  - series: process_open_fds{instance="not-doorman"}
+    values: 90x30
+  - series: process_max_fds{instance="not-doorman"}
+    values: 100x30
+  alert_rule_test:
+  - {alertname: DoormanDescriptorsLow, eval_time: 10m}
+  - alertname: DoormanDescriptorsLow
+    eval_time: 20m
+    exp_alerts:
+    - exp_labels: {instance: a, severity: warning}
+      exp_annotations:
+        summary: "a uses over 80% of its descriptors."
+
+- interval: 1m
+  input_series:
+  - series: doorman_cluster_view_age_seconds{cluster="prod", server="a"}
+    values: 10x10 70+60x20
+  alert_rule_test:
+  - {alertname: DoormanClusterViewStale, eval_time: 10m}
+  - alertname: DoormanClusterViewStale
+    eval_time: 20m
+    exp_alerts:
+    - exp_labels: {cluster: prod, severity: warning}
+      exp_annotations:
+        summary: "No news from cluster prod; the nodes last known are served."
+
+- interval: 1m
+  input_series:
+  - series: doorman_leader{job="doorman", instance="a"}
+    values: 1x10 0x20
+  - series: doorman_leader{job="doorman", instance="b"}
+    values: 0x30
+  alert_rule_test:
+  - {alertname: DoormanNoLeader, eval_time: 10m}
+  - alertname: DoormanNoLeader
+    eval_time: 20m
+    exp_alerts:
+    - exp_labels: {job: doorman, severity: warning}
+      exp_annotations:
+        summary: "No instance holds the lease, so nothing is written to the cluster."
+
+- interval: 1m
+  input_series:
+  - series: doorman_reloads_total{instance="a", result="ok"}
+    values: 0+1x30
+  - series: doorman_reloads_total{instance="a", result="failed"}
+    values: 0x5 1x30
+  alert_rule_test:
+  - {alertname: DoormanReloadFailed, eval_time: 25m}
+  - alertname: DoormanReloadFailed
+    eval_time: 10m
+    exp_alerts:
+    - exp_labels: {instance: a, result: failed, severity: warning}
+      exp_annotations:
+        summary: "a refused a config; `doorman check` says why."
+
+- interval: 1m
+  input_series:
+  - series: doorman_upgrades_total{instance="a", result="failed"}
+    values: 0x5 1x30
+  alert_rule_test:
+  - {alertname: DoormanUpgradeFailed, eval_time: 25m}
+  - alertname: DoormanUpgradeFailed
+    eval_time: 10m
+    exp_alerts:
+    - exp_labels: {instance: a, result: failed, severity: warning}
+      exp_annotations:
+        summary: "a could not upgrade, and the old binary carries on."
+
+- interval: 1m
+  input_series:
+  - series: doorman_hook_ok{kind="trigger", name="spare"}
+    values: 1x5 0x30
+  alert_rule_test:
+  - {alertname: DoormanHookFailing, eval_time: 10m}
+  - alertname: DoormanHookFailing
+    eval_time: 20m
+    exp_alerts:
+    - exp_labels: {kind: trigger, name: spare, severity: warning}
+      exp_annotations:
+        summary: "The trigger spare failed when it last ran."

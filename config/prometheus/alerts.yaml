@@ -1,0 +1,104 @@
+# Alert rules for Doorman. List this file under `rule_files`, and scrape with `job_name: doorman`.
+
+groups:
+- name: doorman
+  rules:
+  - alert: DoormanDown
+    expr: up{job="doorman"} == 0
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $labels.instance }} does not answer scrapes."
+
+  - alert: DoormanNotReady
+    expr: doorman_ready == 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $labels.instance }} is not ready; see `doorman status`."
+
+  # A pool that is empty is left to DoormanClientsFailing: it may be scaled to zero on purpose.
+  - alert: DoormanPoolDown
+    expr: sum without (protocol, backend, node) (doorman_backend_up) == 0
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: "Pool {{ $labels.pool }} has no healthy backend."
+
+  - alert: DoormanBackendDown
+    expr: doorman_backend_up == 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.backend }} of pool {{ $labels.pool }} is unhealthy or drained."
+
+  - alert: DoormanBackendFlapping
+    expr: increase(doorman_backend_health_changes_total[15m]) > 6
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.backend }} of pool {{ $labels.pool }} keeps going down and coming back."
+
+  - alert: DoormanClientsFailing
+    expr: >-
+      sum without (cause) (rate(doorman_connections_closed_total{cause=~"no_backend|connect_failed|resources"}[5m]))
+      / rate(doorman_connections_total[5m]) > 0.05
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: "Over 5% of the clients of {{ $labels.listener }} reach no backend."
+
+  - alert: DoormanDatagramsDropped
+    expr: >-
+      sum without (cause) (rate(doorman_datagrams_dropped_total{cause!~"denied|rate_limit"}[5m]))
+      / sum without (from) (rate(doorman_datagrams_total[5m])) > 0.05
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.listener }} drops over 5% of its datagrams."
+
+  - alert: DoormanAtLimit
+    expr: rate(doorman_connections_closed_total{cause=~"(listener|overall|backend)_limit"}[5m]) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.listener }} turns clients away at its {{ $labels.cause }}."
+
+  - alert: DoormanDescriptorsLow
+    expr: process_open_fds / process_max_fds > 0.8 and on (job, instance) doorman_build_info
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.instance }} uses over 80% of its descriptors."
+
+  - alert: DoormanClusterViewStale
+    expr: max without (server) (doorman_cluster_view_age_seconds) > 120
+    for: 3m
+    labels: {severity: warning}
+    annotations:
+      summary: "No news from cluster {{ $labels.cluster }}; the nodes last known are served."
+
+  - alert: DoormanNoLeader
+    expr: max by (job) (doorman_leader) == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: No instance holds the lease, so nothing is written to the cluster.
+
+  - alert: DoormanReloadFailed
+    expr: increase(doorman_reloads_total{result="failed"}[15m]) > 0
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.instance }} refused a config; `doorman check` says why."
+
+  - alert: DoormanUpgradeFailed
+    expr: increase(doorman_upgrades_total{result="failed"}[15m]) > 0
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.instance }} could not upgrade, and the old binary carries on."
+
+  - alert: DoormanHookFailing
+    expr: doorman_hook_ok == 0
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: "The {{ $labels.kind }} {{ $labels.name }} failed when it last ran."
