@@ -3,7 +3,7 @@
 mod accept;
 pub mod control;
 pub mod http;
-mod metrics;
+pub mod metrics;
 mod page;
 pub mod status;
 
@@ -19,6 +19,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::http::{Response, respond, text};
+use self::metrics::Readings;
 use self::status::Status;
 use crate::edge::Question;
 use crate::plan::{AdminListener, AdminScope, Problem, Protocol};
@@ -30,6 +31,7 @@ const PORT_SERVICE_CONNECTIONS: usize = 512;
 /// What the admin server asks of the control plane.
 pub enum Request {
     Status(oneshot::Sender<Status>),
+    Metrics(oneshot::Sender<Readings>),
     GetPort(Question),
     Command(control::Command, oneshot::Sender<Result<String, Problem>>),
 }
@@ -114,11 +116,12 @@ impl Routes {
             "/readyz" if health && self.ready.get() => text(StatusCode::OK, "ok\n"),
             "/readyz" if health => text(StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
             "/metrics" if metrics => {
-                let render = |status: &Status| metrics::render(&self.registry, status);
-                self.render_status("text/plain; version=0.0.4; charset=utf-8", render).await
+                let render = |readings: &Readings| metrics::render(&self.registry, readings);
+                self.render(Request::Metrics, "text/plain; version=0.0.4; charset=utf-8", render)
+                    .await
             }
             "/api/status" if scope == AdminScope::Everything => {
-                self.render_status("application/json", |status| {
+                self.render(Request::Status, "application/json", |status| {
                     serde_json::to_string(status).unwrap_or_default()
                 })
                 .await
@@ -156,15 +159,16 @@ impl Routes {
         response
     }
 
-    async fn render_status(
+    async fn render<T>(
         &self,
+        request: fn(oneshot::Sender<T>) -> Request,
         content_type: &'static str,
-        render: impl FnOnce(&Status) -> String,
+        render: impl FnOnce(&T) -> String,
     ) -> Response {
-        let (reply, status) = oneshot::channel();
-        let _ = self.requests.send(Request::Status(reply)).await;
-        match status.await {
-            Ok(status) => respond(StatusCode::OK, content_type, render(&status)),
+        let (reply, answer) = oneshot::channel();
+        let _ = self.requests.send(request(reply)).await;
+        match answer.await {
+            Ok(answer) => respond(StatusCode::OK, content_type, render(&answer)),
             Err(_) => text(StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
         }
     }

@@ -40,6 +40,11 @@ impl App {
     }
 
     pub(super) fn status(&self) -> Status {
+        let pools = self.pools.iter().map(|pool| of_pool(pool, &self.discovery)).collect();
+        Status { pools, ..self.status_without_pools() }
+    }
+
+    pub(super) fn status_without_pools(&self) -> Status {
         let mut connect_times = Histogram::default();
         let listeners = self.proxy.listeners().iter().map(|listener| {
             let stats = &listener.stats;
@@ -80,7 +85,7 @@ impl App {
             pid: std::process::id(),
             ready: self.admin.is_ready(),
             listeners,
-            pools: self.pools.iter().map(|pool| of_pool(pool, &self.discovery)).collect(),
+            pools: Vec::new(),
             clusters: clusters.collect(),
             edge: self.plan.needs_home().then(|| self.edge_status()),
             hooks: self.hooks.board.entries().into_iter().map(of_hook).collect(),

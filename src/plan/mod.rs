@@ -121,7 +121,10 @@ impl Plan {
 
     pub fn has_hooks(&self) -> bool {
         let Hooks { templates, commands, triggers, .. } = &self.hooks;
-        !(templates.is_empty() && commands.is_empty() && triggers.is_empty())
+        !(templates.is_empty()
+            && commands.is_empty()
+            && triggers.is_empty()
+            && self.composites.is_empty())
             || !self.composites.is_empty()
     }
 

@@ -32,6 +32,7 @@ mod outages;
 mod page;
 mod port_service;
 mod programs;
+mod prometheus;
 mod proxy_protocol;
 mod reload;
 mod routing;
