@@ -19,6 +19,8 @@ pub struct Status {
     pub version: String,
     pub pid: u32,
     pub ready: bool,
+    /// Why the file on disk is not what is running, if its last reload failed.
+    pub reload_failure: Option<String>,
     pub listeners: Vec<ListenerStatus>,
     pub pools: Vec<PoolStatus>,
     pub clusters: Vec<ClusterStatus>,

@@ -79,7 +79,7 @@ impl App {
             let assignment = assign_clusters(&mut self.chooser, &plan, has_members)?;
             self.apply(plan, assignment, Growth::Now)
         });
-        self.systemd.reload_failed = outcome.is_err();
+        self.systemd.reload_failure = outcome.as_ref().err().map(Problem::located);
         self.notify_ready();
         outcome.map_err(|problem| failed(Occasion::Reload, problem))?;
         count(Occasion::Reload, "ok");

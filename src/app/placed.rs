@@ -239,7 +239,7 @@ impl Placed {
             (_, Some(probe), Verdict::Down(why)) => format!("{probe} fails: {why}"),
             (_, Some(probe), Verdict::Pending) => format!("waiting for {probe}"),
             (_, Some(probe), Verdict::Up) => format!("{probe} passes"),
-            (_, None, _) => "not checked, and clients reach it".into(),
+            (_, None, _) => "not checked, and not ejected".into(),
         }
     }
 }

@@ -31,8 +31,13 @@ pub fn run(options: Options) -> Result<(), Problem> {
     app::block_on(async {
         let (config, port) = set_up()
             .map_err(|error| Problem::new(format!("cannot listen on loopback: {error}")))?;
-        // Only a directory that was named, since the usual one may hold a real Doorman's state.
-        let (threads, state_dir) = (options.threads(), options.named_state_dir());
+        // Not the usual directory, which may hold a real Doorman's state.
+        let scratch = tempfile::TempDir::with_prefix("doorman-demo-").ok();
+        let state_dir = options.named_state_dir().or(scratch.as_ref().map(|it| it.path().into()));
+        let status = state_dir
+            .as_ref()
+            .map(|it| format!("`doorman status --state-dir {}` says the same.\n", it.display()));
+        let (threads, status) = (options.threads(), status.unwrap_or_default());
         let plan = options.overrule(config::parse(&Source::new("<demo>", config))?)?;
         let (origin, conduct) = (Box::new(Fixed(plan)), Conduct::default());
         let app = App::start(Setup { origin, threads, state_dir, conduct }).await?;
@@ -41,7 +46,7 @@ pub fn run(options: Options) -> Result<(), Problem> {
         super::print(&format!(
             "\nDoorman is balancing over three backends. Try this a few times, in another terminal:\n\n    \
              curl http://127.0.0.1:{port}/\n\nWatch its status page at http://{admin}/ as a backend fails now and then.\n\
-             Its metrics are at http://{admin}/metrics. Ctrl-C stops it.\n\n"
+             {status}Its metrics are at http://{admin}/metrics. Ctrl-C stops it.\n\n"
         ));
         tokio::task::spawn_local(make_traffic(port));
         app.run().await

@@ -5,8 +5,10 @@ use std::time::Duration;
 use super::table::table;
 use super::{Options, remote};
 use crate::admin::control::Command;
-use crate::admin::status::{PoolStatus, Status};
+use crate::admin::status::{PoolStatus, State, Status};
 use crate::plan::Problem;
+
+const RECENT_EVENTS: usize = 5;
 
 pub fn run(options: &Options, json: bool) -> Result<(), Problem> {
     let text = remote::ask(options, &Command::Status)?;
@@ -24,7 +26,15 @@ pub fn run(options: &Options, json: bool) -> Result<(), Problem> {
 
 fn render(status: &Status) -> String {
     let readiness = if status.ready { "ready" } else { "not ready" };
-    let mut out = format!("Doorman {}, process {}, {readiness}\n", status.version, status.pid);
+    let backends = || status.pools.iter().flat_map(|pool| &pool.backends);
+    let (healthy, all) =
+        (backends().filter(|it| it.state == State::Healthy).count(), backends().count());
+    let Status { version, pid, .. } = status;
+    let mut out = format!(
+        "Doorman {version}, process {pid}, {readiness}; {healthy} of {all} backends healthy\n"
+    );
+    out +=
+        &table(["THE LAST RELOAD FAILED"], status.reload_failure.iter().map(|why| [why.clone()]));
     let clusters = status.clusters.iter().map(|it| {
         let state = it
             .trouble
@@ -40,9 +50,24 @@ fn render(status: &Status) -> String {
     });
     out += &table(["CLUSTER", "SERVER", "NODES", "VIEW AGE", "STATE"], clusters);
     let listeners = status.listeners.iter().map(|it| {
-        [it.name.clone(), it.pools.join(", "), it.active.to_string(), it.total.to_string()]
+        let p99 =
+            it.connect_seconds.as_ref().map_or("-".into(), |it| format!("{:.1} ms", it.p99 * 1e3));
+        let [open, total, failed] = [it.active, it.total, it.failed].map(|count| count.to_string());
+        [
+            it.name.clone(),
+            it.pools.join(", "),
+            open,
+            total,
+            failed,
+            size(it.bytes_in),
+            size(it.bytes_out),
+            p99,
+        ]
     });
-    out += &table(["LISTENER", "POOL", "OPEN", "TOTAL"], listeners);
+    out += &table(
+        ["LISTENER", "POOL", "OPEN", "TOTAL", "FAILED", "IN", "OUT", "CONNECT P99"],
+        listeners,
+    );
     if let Some(edge) = &status.edge {
         out +=
             &format!("\nThis instance {}.\n", if edge.leader { "leads" } else { "does not lead" });
@@ -71,8 +96,37 @@ fn render(status: &Status) -> String {
         ]
     });
     out += &table(["HOOK", "LAST RUN", "AGO", "RESULT"], hooks);
+    let triggers = status.triggers.iter().map(|it| {
+        let satisfied = it.satisfied.map_or("-", |satisfied| if satisfied { "yes" } else { "no" });
+        [it.name.clone(), satisfied.into(), it.error.as_ref().unwrap_or(&it.description).clone()]
+    });
+    out += &table(["TRIGGER", "SATISFIED", "ABOUT"], triggers);
+    let watched = status
+        .watched
+        .iter()
+        .map(|it| [it.kind.clone(), it.total.to_string(), it.unready.to_string()]);
+    out += &table(["WATCHED", "TOTAL", "NOT READY"], watched);
     out.extend(status.pools.iter().map(pool));
-    out + &table(["DRAINED BY HAND"], status.drains.iter().map(|drain| [drain.clone()]))
+    out += &table(["DRAINED BY HAND"], status.drains.iter().map(|drain| [drain.clone()]));
+    let mut events: Vec<_> = status.events.iter().collect();
+    events.sort_by_key(|event| &event.time);
+    let recent = events[events.len().saturating_sub(RECENT_EVENTS)..].iter();
+    out + &table(
+        ["TIME", "LEVEL", "EVENT"],
+        recent.map(|it| [it.time.clone(), it.level.clone(), it.message.clone()]),
+    )
+}
+
+fn size(bytes: u64) -> String {
+    let power = bytes.checked_ilog10().unwrap_or(0) / 3;
+    match power {
+        0 => format!("{bytes} B"),
+        _ => format!(
+            "{:.1} {}B",
+            bytes as f64 / 1000f64.powi(power as i32),
+            &"kMGTPE"[power as usize - 1..][..1]
+        ),
+    }
 }
 
 fn pool(pool: &PoolStatus) -> String {

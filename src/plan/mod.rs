@@ -125,7 +125,6 @@ impl Plan {
             && commands.is_empty()
             && triggers.is_empty()
             && self.composites.is_empty())
-            || !self.composites.is_empty()
     }
 
     /// Refuses two pools of one name, and two listeners that want one port.

@@ -65,8 +65,11 @@ fn a_watched_file_may_be_rewritten_renamed_over_or_broken_for_a_while() {
 
     doorman.write_config("nodePools: [");
     doorman.wait_for_line("reload failed");
+    let is_told = || doorman.command(&["status"]).success().contains("LAST RELOAD FAILED");
+    assert!(is_told());
     doorman.write_config(&watched(2));
     wait_until_served_by("2");
+    assert!(!is_told());
     doorman.wait_for_metric(RELOADS, &["result=ok"], 3);
     assert_eq!(doorman.metric(RELOADS, &["result=failed"]), 1);
 }

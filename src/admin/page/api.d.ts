@@ -1,6 +1,7 @@
 // The parts of /api/status that the page reads; src/admin/status.rs is their source.
 
 interface Status {
+  reloadFailure: string | null;
   version: string;
   pid: number;
   ready: boolean;

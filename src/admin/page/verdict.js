@@ -76,10 +76,13 @@ function card(tone, headline, summary, ...rest) {
  * @param {string[]} failing
  * @returns {Generator<Finding>}
  */
-function* examine({ ready, pools, clusters, edge, hooks, triggers }, failing) {
+function* examine({ ready, reloadFailure, pools, clusters, edge, hooks, triggers }, failing) {
   if (!ready) {
     const why = "It is stopping, or no pool has had its first answer yet.";
     yield { tone: "bad", what: "Doorman is not ready", why, section: "events" };
+  }
+  if (reloadFailure) {
+    yield { tone: "warn", what: "The last reload failed", why: reloadFailure, section: "events" };
   }
   for (const pool of pools) yield* examinePool(pool);
   if (failing.length > 0) {
