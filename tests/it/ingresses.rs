@@ -57,6 +57,7 @@ fn ingress_hosts_are_routed_by_sni_and_stay_with_their_namespace() {
     ingresses_share_the_port_and_new_hosts_make_a_new_edge(&scene);
     a_backend_with_node_ports_is_reached_through_them(&scene);
     what_passthrough_cannot_do_is_explained(&scene);
+    an_ingress_without_a_backend_still_holds_the_port(&scene);
     only_its_own_class_is_served(&scene);
     a_restart_writes_nothing_and_needs_no_api(scene, doorman);
 }
@@ -152,6 +153,14 @@ fn what_passthrough_cannot_do_is_explained(scene: &Scene) {
 
     scene.backend("default", "late", 8004);
     scene.wait_for("late.example.com", Some("late"));
+}
+
+fn an_ingress_without_a_backend_still_holds_the_port(scene: &Scene) {
+    let api = &scene.api;
+    let ingress = api.create(Object::ingress("bare").rule("bare.example.com", "/", "missing"));
+    api.wait_for_event(&ingress, "Warning", "NoBackend");
+    api.wait_for_addresses(&ingress, &[ADDRESS]);
+    api.remove(&[&ingress]);
 }
 
 fn only_its_own_class_is_served(scene: &Scene) {

@@ -115,6 +115,15 @@ fn apply_serves_tcp_and_udp_and_delete_leaves_nothing(
     eventually("the node is checked", || !kube_proxy.requests().is_empty());
     assert!(kube_proxy.requests()[0].starts_with("get /healthz "));
 
+    // A session that is kept busy would otherwise outlast the ranges that let it in.
+    let client = udp::connect(&front(80));
+    assert_eq!(udp::ask(&client).unwrap(), "1");
+    api.patch(&web, json!({ "spec": { "loadBalancerSourceRanges": ["203.0.113.0/24"] } }));
+    eventually("the session is ended", || {
+        doorman.metric("doorman_sessions_closed_total", &["cause=denied"]) > 0
+    });
+    doorman.wait_for_metric("doorman_sessions_active", &["listener=udp/192.0.2.1:80"], 0);
+
     cluster.kubectl(&["delete", "service", "web"]);
     assert_eq!(api.get(&web), Value::Null);
     eventually("the TCP port is closed", || tcp::is_refused(&front(80)));

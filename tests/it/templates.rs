@@ -62,6 +62,27 @@ fn a_template_sees_ports_and_pools_in_a_stable_order() {
 }
 
 #[test]
+fn a_label_that_a_member_lacks_is_false_and_stops_nothing() {
+    isolate();
+    let template = "{{range .pools.web.nodes}}{{if .labels.zone}}zoned{{else}}plain{{end}}{{end}}";
+    let doorman = Doorman::start(&config(
+        "127.0.1.1",
+        &format!("templates: [{{path: out, template: '{template}'}}]"),
+    ));
+    wait_for_file(&doorman, "out", "plain");
+}
+
+#[test]
+fn an_upgrade_does_not_run_the_commands_again() {
+    isolate();
+    let mut doorman = Doorman::start(&config("127.0.1.1", LIST));
+    doorman.wait_for_hook_runs("ok", 1);
+    doorman.upgrade();
+    doorman.assert_no_hook_runs();
+    assert_eq!(doorman.setup.home.read("runs"), "ran\n");
+}
+
+#[test]
 fn check_says_where_a_template_is_wrong() {
     isolate();
     for (mistake, phrase) in

@@ -144,6 +144,8 @@ fn check_catches_a_bad_expression() {
         "pools.wbe.members > 0",
         "pools.web.helthy > 0",
         "pools.web.members",
+        r#"true || pools["wbe"].members > 0"#,
+        "nodes.all(n, n.redy)",
         "",
         &deep,
     ] {
