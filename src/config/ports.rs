@@ -16,7 +16,6 @@ use crate::plan::{
 
 /// For each of a PROXY header, a hello and a handshake.
 pub const INTAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_SESSIONS: u32 = 65_536;
 
 /// The keys that TCP and UDP ports share.
@@ -102,7 +101,7 @@ impl Ports<'_> {
         listener.max_open = count(&port.max_sessions).or(Some(MAX_SESSIONS));
         listener.max_per_client = count(&port.max_sessions_per_client);
         let route = &mut listener.routes[0];
-        route.idle_timeout = span(&port.idle_timeout).or(Some(UDP_IDLE_TIMEOUT));
+        route.idle_timeout = span(&port.idle_timeout).or(Some(Route::UDP_IDLE_TIMEOUT));
         route.responses = count(&port.responses);
         route.per_datagram = port.per_datagram.unwrap_or(false);
         Ok(Listener { place, ..listener })

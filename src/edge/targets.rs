@@ -16,7 +16,6 @@ use crate::plan::{
 };
 
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
-const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A pod's usual grace. A sender that expects no answer would else stay on its address for ever.
 const UDP_DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -130,7 +129,7 @@ impl<'a> Targets<'a> {
             .for_each(|known| known.push(destination));
         let target =
             Target { pool: name, destination, ports: node_port.map(PortRange::single), key: None };
-        let idle_timeout = (protocol == Protocol::Udp).then_some(UDP_IDLE_TIMEOUT);
+        let idle_timeout = (protocol == Protocol::Udp).then_some(Route::UDP_IDLE_TIMEOUT);
         Route { proxy_protocol, idle_timeout, ..Route::new(Action::Pool(target)) }
     }
 

@@ -117,12 +117,8 @@ impl Prober {
 
     fn server_name(&self) -> io::Result<ServerName<'static>> {
         let host = self.probe.host.as_ref().and_then(|host| host.parse::<HostPort>().ok());
-        match (host.map(|it| it.host), self.probe.address.ip()) {
-            (Some(Host::Name(name)), _) => name.to_string().try_into(),
-            (_, Some(ip)) => Ok(ip.into()),
-            _ => "localhost".try_into(),
-        }
-        .map_err(io::Error::other)
+        let name = host.map(|it| it.host).filter(|host| matches!(host, Host::Name(_)));
+        tls::server_name(name.or(self.probe.address.ip().map(Host::Ip)))
     }
 
     async fn get(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<StatusCode> {

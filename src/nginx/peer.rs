@@ -1,7 +1,6 @@
 //! The `server` and `kubernetes_nodes` lines of an upstream.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::lexer::Word;
 use super::report::Result;
@@ -23,18 +22,7 @@ pub struct Line {
 
 impl Line {
     pub fn plain(rank: usize) -> Self {
-        let peer = Peer {
-            rank,
-            written: None,
-            port: None,
-            weight: None,
-            max_fails: 1,
-            fail_timeout: Duration::from_secs(10),
-            max_conns: None,
-            down: false,
-            slow_start: None,
-            lookup: Lookup::Once,
-        };
+        let peer = Peer::plain(rank);
         Self { peer, role: Role::Member, resolve: false, service: None }
     }
 

@@ -50,6 +50,9 @@ pub struct Route {
 }
 
 impl Route {
+    /// How long a silent session lasts, unless a config says otherwise.
+    pub const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
     pub fn new(action: Action) -> Self {
         Self {
             action,

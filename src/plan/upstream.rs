@@ -36,6 +36,24 @@ pub struct Peer {
     pub lookup: Lookup,
 }
 
+impl Peer {
+    /// A line with no parameters.
+    pub fn plain(rank: usize) -> Self {
+        Self {
+            rank,
+            written: None,
+            port: None,
+            weight: None,
+            max_fails: 1,
+            fail_timeout: Duration::from_secs(10),
+            max_conns: None,
+            down: false,
+            slow_start: None,
+            lookup: Lookup::Once,
+        }
+    }
+}
+
 /// How a peer's DNS name is looked up.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Lookup {

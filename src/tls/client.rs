@@ -1,5 +1,6 @@
 //! Settings for TLS to backends.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
@@ -12,6 +13,7 @@ use rustls::{
 
 use super::trust::Servers;
 use super::{PROVIDER, Versions, files, narrowed, protocols};
+use crate::plan::Host;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Client {
@@ -57,6 +59,16 @@ pub fn client(settings: &Client) -> Result<ClientConfig, String> {
     config.enable_sni = settings.send_name;
     config.alpn_protocols = protocols(&settings.alpn)?;
     Ok(config)
+}
+
+/// What to call a server in a handshake. One on a Unix socket has no name but `localhost`.
+pub fn server_name(host: Option<Host>) -> io::Result<ServerName<'static>> {
+    match host {
+        Some(Host::Ip(ip)) => Ok(ip.into()),
+        Some(Host::Name(name)) => name.to_string().try_into(),
+        _ => "localhost".try_into(),
+    }
+    .map_err(io::Error::other)
 }
 
 /// Takes any server.

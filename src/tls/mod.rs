@@ -11,7 +11,7 @@ use std::sync::{Arc, LazyLock};
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::{CipherSuite, NamedGroup, SupportedProtocolVersion, version};
 
-pub use client::{Client, UNVERIFIED, client};
+pub use client::{Client, UNVERIFIED, client, server_name};
 pub use facts::fact;
 pub use files::system_bundle;
 pub use server::{ClientAuth, Server, server};

@@ -2,7 +2,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::*;
-use crate::plan::{Lookup, Peer, Protocol};
+use crate::plan::{Peer, Protocol};
 use crate::pool::{BackendId, Entry};
 
 const METHODS: [Method; 6] = [
@@ -19,18 +19,7 @@ fn seats(weights: &[u32]) -> Vec<Seat> {
     let seat = |(rank, &weight)| {
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, u16::from(b'a') + rank as u16));
         let backend = Backend::new(address.into(), Arc::default());
-        let line = Peer {
-            rank,
-            written: None,
-            port: None,
-            weight: None,
-            max_fails: 1,
-            fail_timeout: Duration::from_secs(10),
-            max_conns: None,
-            down: false,
-            slow_start: None,
-            lookup: Lookup::Once,
-        };
+        let line = Peer::plain(rank);
         Seat {
             entry: Entry { backend, own_port: true, weight, max_active: u32::MAX },
             line: line.into(),

@@ -4,7 +4,6 @@ use std::io;
 use std::mem;
 
 use rustix::io::Errno;
-use rustls::pki_types::ServerName;
 
 use super::connection::{Connection, Leg, Need, Stage};
 use super::end::{End, Nagle};
@@ -14,6 +13,7 @@ use crate::plan::{Host, HostPort};
 use crate::proxy::client::{Aim, Dial, Step};
 use crate::proxy::poller::{Kind, Poller, Token};
 use crate::proxy::stats::{Cause, Side};
+use crate::tls;
 
 impl Connection {
     pub fn set_out(&mut self, poller: &mut Poller, scratch: &mut Scratch) -> Step<Need> {
@@ -113,7 +113,7 @@ impl Connection {
                 let named = named
                     .and_then(|name| str::from_utf8(&name).ok()?.parse::<HostPort>().ok())
                     .map(|it| it.host);
-                let name = server_name(
+                let name = tls::server_name(
                     named.or(dial.host().cloned()).or(claim.address.ip().map(Host::Ip)),
                 )?;
                 let client =
@@ -123,13 +123,4 @@ impl Connection {
         }
         if settings.is_some() { end.shake_hands(&mut scratch.pipes) } else { Ok(true) }
     }
-}
-
-fn server_name(host: Option<Host>) -> io::Result<ServerName<'static>> {
-    match host {
-        Some(Host::Ip(ip)) => Ok(ip.into()),
-        Some(Host::Name(name)) => name.to_string().try_into(),
-        _ => "localhost".try_into(),
-    }
-    .map_err(io::Error::other)
 }
