@@ -1,7 +1,6 @@
 //! What the race needs from the machine: two cores and enough descriptors.
 
 use std::fs;
-use std::process::{Child, Command};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -29,11 +28,11 @@ impl Cores {
     }
 
     /// Affinity is inherited, so this pins every thread and process that the proxy ever starts.
-    pub fn spawn_proxy(self, command: &mut Command) -> Result<Child> {
+    pub fn start_proxy<T>(self, start: impl FnOnce() -> T) -> Result<T> {
         pin(self.proxy)?;
-        let child = command.spawn();
+        let proxy = start();
         pin(self.load)?;
-        child.with_context(|| format!("cannot start {}", command.get_program().display()))
+        Ok(proxy)
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod backend;
 mod entrants;
+mod figures;
 mod loads;
 mod machine;
 mod process;

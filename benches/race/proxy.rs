@@ -40,8 +40,9 @@ impl Proxy {
         let log = File::create(dir.path().join(LOG))?;
         command.stdin(Stdio::null());
         command.stdout(log.try_clone()?).stderr(log);
-        let mut proxy =
-            Self { ports, processes: ProcessTree::new(cores.spawn_proxy(&mut command)?), dir };
+        let child = cores.start_proxy(|| command.spawn())?;
+        let child = child.with_context(|| format!("cannot start {}", entrant.name()))?;
+        let mut proxy = Self { ports, processes: ProcessTree::new(child), dir };
         let admin = entrant.has_readyz().then_some(admin);
         timeout(START_TIMEOUT, proxy.wait_until_ready(admin))
             .await

@@ -1,6 +1,7 @@
 //! Turns the rounds into medians, spreads and ratios, and prints them as Markdown.
 
 use crate::entrants::{DOORMAN, Entrant};
+use crate::figures::{abbreviate, quartiles};
 use crate::loads::{Better, Figure, Load, MEASURED, Sample};
 use crate::machine::{self, Cores};
 
@@ -117,26 +118,4 @@ impl Cell<'_> {
             Better::Lower => theirs.value / ours.value,
         }))
     }
-}
-
-/// The lower quartile, the median and the upper quartile, interpolated between neighbours.
-fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
-    let mut sorted: Vec<_> = values.collect();
-    sorted.sort_by(f64::total_cmp);
-    [0.25, 0.5, 0.75].map(|quantile| {
-        let rank = quantile * (sorted.len() - 1) as f64;
-        let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
-        below + (above - below) * rank.fract()
-    })
-}
-
-/// Three significant digits and a decimal prefix.
-fn abbreviate(value: f64) -> String {
-    let (scale, prefix) = [(1e9, "G"), (1e6, "M"), (1e3, "k")]
-        .into_iter()
-        .find(|&(scale, _)| value >= scale)
-        .unwrap_or((1.0, ""));
-    let scaled = value / scale;
-    let decimals = usize::from(scaled < 100.0) + usize::from(scaled < 10.0);
-    format!("{scaled:.decimals$}{prefix}")
 }

@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
+use nix::time::clock_getcpuclockid;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 
@@ -152,10 +153,8 @@ impl Process {
     }
 
     pub fn cpu_time(&self) -> Duration {
-        let stat = self.proc("stat");
-        let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
-        let ticks: u64 = user_and_system.map(|ticks| ticks.parse::<u64>().unwrap()).sum();
-        Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
+        let clock = clock_getcpuclockid(nix::unistd::Pid::from_raw(self.pid() as i32));
+        clock.and_then(|clock| clock.now()).unwrap().into()
     }
 
     pub fn open_descriptors(&self) -> usize {

@@ -1,0 +1,63 @@
+//! What ten times the listeners cost, and ten times the idle connections.
+
+use std::time::Duration;
+
+use crate::fleet;
+use crate::harness::{pool, tcp};
+use crate::subject::{self, cpu_milliseconds, idle_percent, milliseconds, peak_megabytes};
+use crate::table::{self, Column};
+
+const LISTENERS: [u16; 2] = [200, 2000];
+const CONNECTIONS: [u16; 2] = [900, 9000];
+const IDLE: Duration = Duration::from_secs(10);
+const NODES: &str = "addresses: [10.128.0.1, 10.128.0.2, 10.128.0.3]";
+
+pub fn listeners() {
+    fleet::serve(&[80]);
+    table::print("Listeners, each with its own pool", LISTENERS, LISTENERS.map(listen));
+}
+
+fn listen(count: u16) -> Column {
+    let pool = |n| {
+        format!("- {{name: pool-{n}, {NODES}, tcpPorts: [{{src: {}, dest: 80}}]}}\n", 10_000 + n)
+    };
+    let config = format!("nodePools:\n{}", (0..count).map(pool).collect::<String>());
+    let doorman = subject::setup().config(&config).start();
+    let start_up = milliseconds(doorman.cpu_time());
+    (0..count).for_each(|n| drop(tcp::who(&format!("127.0.0.1:{}", 10_000 + n))));
+    let idle = idle_percent(&doorman, IDLE);
+    let reload = cpu_milliseconds(&doorman, || doorman.reload(&(config + &pool(count))));
+    vec![
+        ("CPU to start, ms", start_up),
+        ("CPU to reload with one more, ms", reload),
+        ("Idle, % of a core", idle),
+        ("Most memory resident, MB", peak_megabytes(&doorman)),
+    ]
+}
+
+pub fn idle_connections() {
+    fleet::serve(&[80]);
+    table::print("Idle connections", CONNECTIONS, CONNECTIONS.map(hold));
+}
+
+fn hold(count: u16) -> Column {
+    let doorman = subject::setup().config(&pool(&format!("{NODES}\ntcpPorts: [80]"))).start();
+    tcp::who("127.0.0.1:80");
+    let (before, mut streams) = (doorman.resident_bytes(), Vec::new());
+    let opening = cpu_milliseconds(&doorman, || {
+        for _ in 0..count {
+            streams.push(tcp::connect("127.0.0.1:80"));
+            tcp::ask(streams.last().unwrap()).unwrap();
+        }
+        // Keepalive is set up at a connection's first tick.
+        std::thread::sleep(Duration::from_secs(1));
+    });
+    let idle = idle_percent(&doorman, IDLE);
+    let added = doorman.resident_bytes() - before;
+    assert!(streams.iter().all(tcp::is_served), "an idle connection no longer works");
+    vec![
+        ("CPU to open them, ms", opening),
+        ("Idle, % of a core", idle),
+        ("Memory added, MB", added as f64 / 1e6),
+    ]
+}
