@@ -29,6 +29,7 @@ pub struct File {
     pub watch_config: Option<bool>,
     pub shutdown_timeout: Option<Parsed<Wait>>,
     pub max_connections: Option<Parsed<Count>>,
+    pub gather_datagrams: Option<bool>,
     pub access_log: Option<AccessLog>,
     pub cluster: At<Cluster>,
     pub templates: Vec<At<hooks::Template>>,

@@ -71,6 +71,7 @@ fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
     let mut plan = Plan {
         max_connections: values::count(&file.max_connections),
         shutdown_timeout: file.shutdown_timeout.take().map_or(SHUTDOWN_TIMEOUT, |wait| wait.0.0),
+        gather_datagrams: file.gather_datagrams.unwrap_or(true),
         hooks: hooks::lower(source, &mut file)?,
         watch_config: file.watch_config.unwrap_or(false),
         ..Plan::default()

@@ -38,10 +38,9 @@ pub use hooks::{Change, Command, Enforcement, Hooks, Scale, Template, Trigger};
 pub use intake::{Intake, Keepalive, KeyLimit, Preread, ProxyHeader, SocketOptions};
 pub use listener::{Bind, Listener, Protocol};
 pub use patterns::{Groups, Pattern, Patterns, group_names};
-pub use pool::Forward;
 pub use pool::{
-    AddressFamily, AddressType, Balance, ClusterChoice, Destination, FixedMember, Nodes, Pool,
-    Role, Weight,
+    AddressFamily, AddressType, Balance, ClusterChoice, Destination, FixedMember, Forward, Nodes,
+    Pool, Role, Weight,
 };
 pub use ports::{Port, PortRange};
 pub use problem::{Problem, nearest};
@@ -61,6 +60,8 @@ pub struct Plan {
     pub dns_servers: Vec<SocketAddr>,
     /// `None` for as many as the descriptor limit allows.
     pub max_connections: Option<u32>,
+    /// A flood of datagrams may be left to gather for a moment, and be read in batches.
+    pub gather_datagrams: bool,
     pub shutdown_timeout: Duration,
     pub watch_config: bool,
     /// Where Doorman's own log goes, and from which level; stderr if empty.

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::client::Step;
@@ -16,6 +17,8 @@ use crate::plan::{Plan, Protocol};
 
 /// The kernel's default `fs.nr_open`, for when the hard limit is "unlimited".
 const MOST_DESCRIPTORS: u64 = 1 << 20;
+/// They take the kernel 8 bytes each.
+const PRESIZED_DESCRIPTORS: u64 = 1 << 16;
 /// A listener may hold this many times what is still free, so a flood never takes it all.
 const GREED: u64 = 8;
 
@@ -26,7 +29,11 @@ pub fn raise_descriptor_limit() -> u64 {
         Resource::Nofile,
         Rlimit { current: maximum.or(Some(MOST_DESCRIPTORS)), maximum },
     );
-    getrlimit(Resource::Nofile).current.unwrap_or(MOST_DESCRIPTORS)
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(MOST_DESCRIPTORS);
+    // Each time that the kernel doubles a descriptor table, every thread that wants a descriptor
+    // waits out an RCU grace period, of tens of milliseconds. This has it done once, and now.
+    let _ = fcntl_dupfd_cloexec(std::io::stderr(), limit.min(PRESIZED_DESCRIPTORS) as i32 - 1);
+    limit
 }
 
 /// The descriptors that connections (two each) and sessions (one each) may hold between them.

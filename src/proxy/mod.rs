@@ -8,8 +8,12 @@ mod limits;
 mod listener;
 mod lookups;
 mod meter;
+mod outbound;
 mod poller;
+mod post;
+mod remote;
 mod sockets;
+mod spares;
 mod stats;
 mod tcp;
 mod throttle;
@@ -24,17 +28,20 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use listener::Listener;
-pub use sockets::{Growth, Sockets, sharpen};
+pub use outbound::sharpen;
+pub use remote::Workers;
+pub use sockets::{Growth, Sockets};
 pub use stats::{Cause, ConnectError, Side, Stats, Tally};
 
 use self::limits::Budget;
 use self::lookups::Lookups;
-use self::transfer::{Arrival, Flow, Parcel, Record, Sink};
+use self::post::Post;
+use self::remote::Command;
+use self::transfer::{Arrival, Flow, Parcel, Record};
 use self::wiring::Lasting;
-use self::worker::{Command, Post, Remote};
 use crate::plan::{self, Action, Bind, Destination, Plan, Problem, Route, Target};
 use crate::pool::{Backend, Balancer};
 
@@ -49,11 +56,7 @@ struct Commons {
 
 impl Commons {
     fn announce_answer(&self) {
-        self.workers
-            .get()
-            .into_iter()
-            .flat_map(|workers| &workers.0)
-            .for_each(|worker| worker.send(Command::Answer));
+        self.workers.get().into_iter().for_each(|workers| workers.tell_all(|| Command::Answer));
     }
 }
 
@@ -154,7 +157,7 @@ impl Proxy {
             self.listeners.extend(listener.guests.iter().cloned());
         }
         for (worker, posts) in self.workers.0.iter().zip(posts) {
-            worker.send(Command::Serve(posts));
+            worker.send(Command::Serve { posts, gather_datagrams: plan.gather_datagrams });
         }
     }
 
@@ -220,46 +223,5 @@ impl Proxy {
         let bind = record.listener.split_once('/').and_then(|(_, bind)| bind.parse().ok());
         let plan = plan::Listener::new(protocol, bind.unwrap_or(Bind::port(None, 0)), route);
         self.lasting.wire(&plan, &|_| Arc::default())
-    }
-}
-
-/// Pauses and resumes the workers, from any thread.
-#[derive(Clone)]
-pub struct Workers(Vec<Remote>);
-
-impl Workers {
-    /// Pauses each worker in turn, and has it send all that it holds to `sink`. Blocks.
-    pub fn export(&self, sink: &Arc<dyn Sink>) -> io::Result<()> {
-        self.each_in_turn(|reply| Command::Export(sink.clone(), reply))
-    }
-
-    /// After an export that succeeded: lets go of it all, and goes on with what could not move.
-    pub fn release(&self) {
-        let _ = self.each_in_turn(Command::Release);
-    }
-
-    /// Closes every connection and session, so that each is counted and logged.
-    pub fn stop(&self) {
-        let _ = self.each_in_turn(Command::Stop);
-    }
-
-    fn each_in_turn(
-        &self,
-        command: impl Fn(mpsc::Sender<io::Result<()>>) -> Command,
-    ) -> io::Result<()> {
-        self.0.iter().try_for_each(|worker| {
-            let (reply, replied) = mpsc::channel();
-            worker.send(command(reply));
-            replied.recv().map_err(io::Error::other)?
-        })
-    }
-
-    /// The first whose loop has stopped coming round, though it is not paused.
-    pub fn first_stuck(&self, now: Instant) -> Option<usize> {
-        self.0.iter().position(|worker| worker.heartbeat.has_stopped(now))
-    }
-
-    pub fn resume(&self) {
-        self.0.iter().for_each(|worker| worker.send(Command::Resume));
     }
 }

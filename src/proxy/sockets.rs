@@ -1,4 +1,4 @@
-//! Opens sockets: those that listen, and those that reach backends.
+//! Opens the sockets that listen.
 
 use std::collections::HashMap;
 use std::fs::Permissions;
@@ -10,8 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive};
 
+use super::outbound::{connect, new_socket};
 use crate::plan::{Address, Bind, Keepalive, Place, Plan, Problem, Protocol, SocketOptions};
 use crate::sys;
 
@@ -210,65 +211,6 @@ pub(super) fn local_address(socket: &Socket) -> Option<Address> {
         .as_socket()
         .map(Address::from)
         .or_else(|| Some(Address::Unix(local.as_pathname()?.into())))
-}
-
-/// The local end of a connection to a backend.
-pub(super) struct Source {
-    pub address: SocketAddr,
-    pub transparent: bool,
-}
-
-/// Starts connecting; a stream becomes writable when it has.
-pub(super) fn connect(
-    protocol: Protocol,
-    address: &Address,
-    source: Option<Source>,
-) -> io::Result<Socket> {
-    let address = match address {
-        Address::Inet(address) => SockAddr::from(*address),
-        Address::Unix(path) => SockAddr::unix(path)?,
-    };
-    let socket = new_socket(address.domain(), protocol)?;
-    if protocol == Protocol::Udp && !address.is_unix() {
-        sys::socket::report_icmp_errors(&socket, address.is_ipv6())?;
-    }
-    if let Some(Source { address: source, transparent }) = source.filter(|_| !address.is_unix()) {
-        if transparent {
-            sys::socket::allow_any_source(&socket, source.is_ipv6())?;
-        }
-        if source.port() == 0 {
-            sys::socket::defer_port(&socket)?
-        } else {
-            socket.set_reuse_address(true)?
-        }
-        socket.bind(&source.into())?;
-    }
-    match socket.connect(&address).map_err(|error| sharpen(error, address.as_socket())) {
-        Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
-        _ => Ok(socket),
-    }
-}
-
-/// EADDRNOTAVAIL means either that source ports have run out, which is this host's trouble and
-/// passes, or that it has no address from which to reach `backend` at all.
-pub fn sharpen(error: io::Error, backend: Option<SocketAddr>) -> io::Error {
-    let has_no_source = |backend: SocketAddr| {
-        let tried = new_socket(Domain::for_address(backend), Protocol::Udp)
-            .and_then(|it| it.connect(&backend.into()));
-        tried.is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::ADDRNOTAVAIL))
-    };
-    match Errno::from_io_error(&error) {
-        Some(Errno::ADDRNOTAVAIL) if backend.is_some_and(has_no_source) => Errno::NETUNREACH.into(),
-        _ => error,
-    }
-}
-
-fn new_socket(domain: Domain, protocol: Protocol) -> io::Result<Socket> {
-    let kind = match protocol {
-        Protocol::Tcp => Type::STREAM,
-        Protocol::Udp => Type::DGRAM,
-    };
-    Socket::new(domain, kind.nonblocking(), None)
 }
 
 fn refusal(protocol: Protocol, bind: &Bind, place: &Place, error: &io::Error) -> Problem {

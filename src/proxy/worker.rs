@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::num::NonZero;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -11,71 +11,27 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, acceptfrom_with};
+use rustix::thread::set_current_timer_slack;
 use slab::Slab;
-use socket2::Socket;
 
 use super::Commons;
 use super::heartbeat::Heartbeat;
-use super::listener::{Listener, Local};
-use super::poller::{Kind, Poller, Timer, Token};
+use super::listener::Local;
+use super::poller::{Events, Kind, Poller, Timer, Token};
+use super::post::{Manned, Post};
+use super::remote::{Command, Remote};
 use super::stats::Cause;
-use super::transfer::{Arrival, Sink};
+use super::transfer::Arrival;
 use super::{tcp, udp};
 use crate::plan::{Address, Protocol};
 
-const EVENTS_PER_TURN: usize = 256;
 const TICK: Duration = Duration::from_secs(1);
 /// Clients wait in the kernel's backlog for this long when there is no descriptor to accept them.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-pub enum Command {
-    /// Listen at exactly these posts.
-    Serve(Vec<Post>),
-    /// Stop all I/O, and write down every connection and session.
-    Export(Arc<dyn Sink>, mpsc::Sender<io::Result<()>>),
-    /// Take these on from an earlier process.
-    Adopt(Vec<Arrival>, mpsc::Sender<io::Result<()>>),
-    /// Begin I/O, or go on with it after an export.
-    Resume,
-    /// What was exported is another process's now: go on with only the rest.
-    Release(mpsc::Sender<io::Result<()>>),
-    /// Close everything.
-    Stop(mpsc::Sender<io::Result<()>>),
-    /// A DNS lookup has ended.
-    Answer,
-}
-
-/// One listening socket, as given to one worker.
-pub struct Post {
-    pub socket: Arc<Socket>,
-    /// The place of the socket's port in the listener's range.
-    pub offset: u16,
-    pub listener: Arc<Listener>,
-}
-
-/// A post that a worker has taken up.
-pub struct Manned {
-    pub socket: Arc<Socket>,
-    pub offset: u16,
-    pub listener: Rc<Local>,
-    pause: Timer,
-}
-
-/// The control plane's end of a worker.
-#[derive(Clone)]
-pub struct Remote {
-    commands: mpsc::Sender<Command>,
-    bell: Arc<OwnedFd>,
-    pub heartbeat: Arc<Heartbeat>,
-}
-
-impl Remote {
-    pub fn send(&self, command: Command) {
-        // A worker lives as long as the process does.
-        let _ = self.commands.send(command);
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
-    }
-}
+/// From a backlog, which at one a turn would only grow while the turns are long.
+const ACCEPTS_PER_TURN: usize = 16;
+/// The kernel's default of 50 µs would double a rest.
+const TIMER_SLACK_NANOS: u64 = 1000;
 
 pub fn spawn(index: usize, commons: Arc<Commons>) -> io::Result<Remote> {
     let (sender, commands) = mpsc::channel();
@@ -107,31 +63,34 @@ struct Worker {
 
 impl Worker {
     fn run(mut self) -> ! {
-        let mut events = Vec::with_capacity(EVENTS_PER_TURN);
+        let mut events = Events::new();
+        let _ = set_current_timer_slack(NonZero::new(TIMER_SLACK_NANOS));
         self.obey();
         let mut next_tick = Instant::now() + TICK;
         loop {
-            let latest = if self.tcp.has_unfinished_turns() { self.poller.now } else { next_tick };
+            let waiting = self.tcp.unfinished_turns();
+            let latest = if waiting > 0 { self.poller.now } else { next_tick };
             self.poller.wait(&mut events, latest);
             let mut commanded = false;
-            for event in &events {
-                let token = Token::of(event);
+            for (token, flags) in events.iter() {
                 match token.kind() {
                     Kind::Commands => commanded = true,
                     Kind::Post => self.attend(token.index()),
                     Kind::Client | Kind::Backend => {
-                        self.tcp.on_event(&mut self.poller, token, event.flags)
+                        self.tcp.on_event(&mut self.poller, token, flags)
                     }
                     Kind::Session => self.udp.on_replies(&mut self.poller, &self.posts, token),
+                    Kind::Datagrams => {}
                 }
             }
-            self.udp.flush_replies(&self.posts);
-            self.tcp.finish_turns(&mut self.poller);
+            self.udp.end_turn(&mut self.poller, &self.posts);
+            self.tcp.finish_turns(&mut self.poller, waiting);
             while let Some(token) = self.poller.pop_due_timer() {
                 match token.kind() {
-                    Kind::Commands | Kind::Post => self.watch_post(token.index()),
+                    Kind::Post => self.watch_post(token.index()),
                     Kind::Client | Kind::Backend => self.tcp.on_timer(&mut self.poller, token),
                     Kind::Session => self.udp.on_timer(&mut self.poller, token),
+                    Kind::Commands | Kind::Datagrams => {}
                 }
             }
             if self.poller.now >= next_tick {
@@ -139,10 +98,7 @@ impl Worker {
                 self.heartbeat.beat(self.poller.now);
                 let doubts = self.commons.doubts.load(Relaxed);
                 self.tcp.tick(&mut self.poller, doubts);
-                self.udp.report_bytes();
-                if doubts {
-                    self.udp.review(&mut self.poller);
-                }
+                self.udp.tick(&mut self.poller, doubts);
             }
             // Last, so that no event of this turn refers to a post that has gone.
             if commanded {
@@ -160,7 +116,10 @@ impl Worker {
         {
             self.poller.now = Instant::now();
             match command {
-                Command::Serve(posts) => self.serve(posts),
+                Command::Serve { posts, gather_datagrams } => {
+                    self.udp.may_gather = gather_datagrams;
+                    self.serve(posts);
+                }
                 Command::Export(sink, reply) => {
                     self.pause();
                     let exported = self.tcp.export(self.poller.now, &*sink);
@@ -239,6 +198,7 @@ impl Worker {
                         offset,
                         listener,
                         pause: Timer::default(),
+                        accepted_in: None,
                     });
                     self.watch_post(index);
                 }
@@ -247,7 +207,7 @@ impl Worker {
         for index in stale.into_values() {
             match self.posts[index].listener.plan.protocol {
                 // Clients in the backlog are connected as far as they know.
-                Protocol::Tcp => (0..u16::MAX).take_while(|_| self.accept(index)).for_each(drop),
+                Protocol::Tcp => self.accept_up_to(u16::MAX.into(), index),
                 Protocol::Udp => self.udp.close_post(&mut self.poller, index),
             }
             self.leave_post(index);
@@ -258,7 +218,7 @@ impl Worker {
     fn leave_post(&mut self, index: usize) {
         let mut post = self.posts.remove(index);
         self.poller.set_timer(&mut post.pause, Token::new(Kind::Post, index, 0), None);
-        self.poller.unwatch(&post.socket);
+        self.poller.unwatch(&post.socket, post.listener.plan.protocol);
     }
 
     fn leave_all_posts(&mut self) {
@@ -267,23 +227,37 @@ impl Worker {
     }
 
     fn watch_post(&mut self, index: usize) {
-        if self.poller.watch(&self.posts[index].socket, Token::new(Kind::Post, index, 0)).is_err() {
+        let (post, token) = (&self.posts[index], Token::new(Kind::Post, index, 0));
+        let watched = match post.listener.plan.protocol {
+            Protocol::Tcp => self.poller.watch(&post.socket, token),
+            Protocol::Udp => self.poller.watch_datagrams(&post.socket, token),
+        };
+        if watched.is_err() {
             self.pause_post(index);
         }
     }
 
     fn pause_post(&mut self, index: usize) {
         let (post, until) = (&mut self.posts[index], self.poller.now + ACCEPT_PAUSE);
-        self.poller.unwatch(&post.socket);
+        self.poller.unwatch(&post.socket, post.listener.plan.protocol);
         self.poller.set_timer(&mut post.pause, Token::new(Kind::Post, index, 0), Some(until));
     }
 
     fn attend(&mut self, index: usize) {
         match self.posts[index].listener.plan.protocol {
-            // One a turn: an accept that finds nobody costs as much as one that does.
-            Protocol::Tcp => drop(self.accept(index)),
+            Protocol::Tcp => {
+                // An accept that finds nobody costs as much as one that does, so a second is tried
+                // only on the sign of a backlog: clients in two turns running.
+                let turn = self.poller.turn;
+                let has_backlog = self.posts[index].accepted_in.replace(turn) == Some(turn - 1);
+                self.accept_up_to(if has_backlog { ACCEPTS_PER_TURN } else { 1 }, index);
+            }
             Protocol::Udp => self.udp.on_requests(&mut self.poller, &self.posts, index),
         }
+    }
+
+    fn accept_up_to(&mut self, most: usize, index: usize) {
+        (0..most).take_while(|_| self.accept(index)).for_each(drop);
     }
 
     /// Says whether there may be more to accept.

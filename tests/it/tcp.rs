@@ -96,6 +96,48 @@ fn a_quiet_connection_stays_open_and_is_watched_by_keepalive() {
 }
 
 #[test]
+fn short_connections_in_a_row_each_reach_their_own_backend_and_end_cleanly() {
+    isolate();
+    let backends = ["127.0.1.1:8080", "127.0.1.2:8080", "[::1]:8080"].map(TcpBackend::manual);
+    let keys = format!("balance: roundRobin\n{UNJUDGED}");
+    let doorman = Doorman::start_one_worker(&config("127.0.1.1, 127.0.1.2, '::1'", &keys));
+
+    for (seed, backend) in (0..60).zip(backends.iter().cycle()) {
+        let (client, server) = backend.connect_through(FRONT);
+        tcp::transfer(&client, &server, &tcp::payload(seed, 100));
+        client.shutdown(Shutdown::Write).unwrap();
+        assert_eq!(tcp::ending(&server), Ending::Closed);
+        tcp::transfer(&server, &client, &tcp::payload(seed, 100_000));
+        drop(server);
+        assert_eq!(tcp::ending(&client), Ending::Closed);
+    }
+
+    doorman.wait_for_metric(CLOSED, &["cause=done"], 60);
+}
+
+#[test]
+fn an_upload_still_on_its_way_outlasts_the_connection_that_both_sides_have_finished() {
+    isolate();
+    sysctl("ipv4/tcp_rmem", "4096 4096 4096");
+    let backend = TcpBackend::manual(BACK);
+    let doorman = Doorman::start_one_worker(&config("127.0.1.1", ""));
+    let (mut client, server) = backend.connect_through(FRONT);
+    let upload = tcp::payload(1, 20_000);
+
+    // More than the server has room for, so the rest and the FIN wait in Doorman's socket.
+    client.write_all(&upload).unwrap();
+    client.shutdown(Shutdown::Write).unwrap();
+    eventually("Doorman has passed on the client's end", || {
+        !run("ss", &["-Htn", "state", "fin-wait-1", "dport = :8080"]).is_empty()
+    });
+    server.shutdown(Shutdown::Write).unwrap();
+    doorman.wait_for_metric(CLOSED, &["cause=done"], 1);
+
+    tcp::expect(&server, &upload);
+    assert_eq!(tcp::ending(&server), Ending::Closed);
+}
+
+#[test]
 fn a_slow_reader_gets_the_bytes_of_a_fast_writer_at_any_sizes() {
     isolate();
     let backend = TcpBackend::manual(BACK);

@@ -255,3 +255,46 @@ fn a_stranger_cannot_answer_in_place_of_the_backend() {
 
     assert_eq!(udp::receive(&client), b"answer");
 }
+
+#[test]
+fn each_question_leaves_from_a_port_of_its_own_and_hears_no_answer_to_another() {
+    isolate();
+    let server = udp::bind(BACK);
+    let doorman = Doorman::start_one_worker(&config("127.0.1.1", "responses: 1"));
+
+    let (mut ports, mut last) = (BTreeSet::new(), None);
+    for number in 0..40 {
+        let client = udp::connect(FRONT);
+        let session = introduce(&client, &server);
+        if let Some(last) = last.replace(session).filter(|last| *last != session) {
+            server.send_to(b"late", last).unwrap();
+        }
+        // More than one read takes, so that some are left in the socket as its session ends.
+        let answers = if number % 4 == 0 { 20 } else { 1 };
+        doorman.while_frozen(|| {
+            (0..answers).for_each(|_| _ = server.send_to(&[number], session).unwrap());
+        });
+        assert_eq!(udp::receive(&client), [number]);
+        ports.insert(session.port());
+    }
+
+    assert!(ports.len() > 30, "{ports:?}");
+}
+
+#[test]
+fn a_flood_arrives_whole_and_in_order_whether_or_not_it_may_gather() {
+    isolate();
+    let _backend = UdpBackend::echo(BACK);
+    for gather in [true, false] {
+        let _doorman = Doorman::start_one_worker(&format!(
+            "gatherDatagrams: {gather}\n{}",
+            config("127.0.1.1", "")
+        ));
+        let clients: Vec<_> = (0..4).map(|_| udp::connect(FRONT)).collect();
+        for first in (0..4000u32).step_by(16) {
+            let each = || clients.iter().flat_map(|it| (first..first + 16).map(move |n| (it, n)));
+            each().for_each(|(client, n)| _ = client.send(&n.to_be_bytes()).unwrap());
+            each().for_each(|(client, n)| assert_eq!(udp::receive(client), n.to_be_bytes()));
+        }
+    }
+}

@@ -6,13 +6,11 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use socket2::Socket;
-
 use super::{Client, Step, Try};
 use crate::plan::text::Escape;
 use crate::plan::{Action, Address, Computed, Host, HostPort, Target};
 use crate::pool::{Backend, BackendId, Balancer, Claim, Entry, Miss, Request};
-use crate::proxy::sockets;
+use crate::proxy::outbound;
 use crate::proxy::stats::{Cause, ConnectError};
 
 /// What a client's route comes to.
@@ -144,12 +142,13 @@ impl Client {
     }
 
     /// Starts on the next backend that does not fail at once. `first` overrules the first pick.
-    pub fn dial(
+    pub fn dial<S>(
         &mut self,
         dial: &mut Dial,
         mut first: Option<&Entry>,
         now: Instant,
-    ) -> Step<(Claim, Socket)> {
+        mut connect: impl FnMut(&Address, Option<outbound::Source>) -> io::Result<S>,
+    ) -> Step<(Claim, S)> {
         loop {
             let route = self.route();
             let late = !dial.tried.is_empty()
@@ -176,7 +175,7 @@ impl Client {
             }
             let (claim, address) = picked.map_err(|miss| self.note_miss(miss, dial))?;
             self.listener.tally.retries.add(u64::from(!dial.tried.is_empty()));
-            match sockets::connect(self.listener.plan.protocol, &address, self.source(now)) {
+            match connect(&address, self.source(now)) {
                 Ok(socket) => return Ok((claim, socket)),
                 Err(error) => self.fail_try(dial, &claim, &error, now),
             }
@@ -234,11 +233,11 @@ impl Client {
         if miss == Miss::AllFull { Cause::BackendLimit } else { dial.cause }
     }
 
-    fn source(&mut self, now: Instant) -> Option<sockets::Source> {
+    fn source(&mut self, now: Instant) -> Option<outbound::Source> {
         let text =
             self.render_of_route(|route| route.source.as_ref().map(|source| &source.address), now)?;
         let address = str::from_utf8(&text).ok()?.parse::<HostPort>().ok()?.address(0)?.inet()?;
-        Some(sockets::Source { address, transparent: self.route().source.as_ref()?.transparent })
+        Some(outbound::Source { address, transparent: self.route().source.as_ref()?.transparent })
     }
 
     pub fn fail_try(&mut self, dial: &mut Dial, backend: &Claim, error: &io::Error, now: Instant) {

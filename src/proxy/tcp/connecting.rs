@@ -12,13 +12,14 @@ use super::tls::Tls;
 use crate::plan::{Host, HostPort};
 use crate::proxy::client::{Aim, Dial, Step};
 use crate::proxy::poller::{Kind, Poller, Token};
+use crate::proxy::spares::Origin;
 use crate::proxy::stats::{Cause, Side};
 use crate::tls;
 
 impl Connection {
     pub fn set_out(&mut self, poller: &mut Poller, scratch: &mut Scratch) -> Step<Need> {
         match self.client.aim(poller.now)? {
-            Aim::Backend(dial) => self.connect(dial, poller).map(|()| Need::Event),
+            Aim::Backend(dial) => self.connect(dial, poller, scratch).map(|()| Need::Event),
             Aim::Later => {
                 self.enter(Stage::Resolving, poller);
                 Ok(Need::Answer)
@@ -31,17 +32,24 @@ impl Connection {
         }
     }
 
-    fn connect(&mut self, mut dial: Dial, poller: &mut Poller) -> Step {
-        let (claim, socket) = self.client.dial(&mut dial, None, poller.now)?;
+    fn connect(&mut self, mut dial: Dial, poller: &mut Poller, scratch: &mut Scratch) -> Step {
+        let (claim, (socket, origin)) =
+            self.client.dial(&mut dial, None, poller.now, |backend, source| {
+                scratch.spares.connect(backend, source)
+            })?;
         let serial = poller.next_serial();
         let token = Token::new(Kind::Backend, self.token.index(), serial);
-        poller.watch_edges(&socket, token).map_err(|_| Cause::Resources)?;
-        self.back = Some(Leg::new(End::new(socket, Nagle::Unwritten), claim, serial));
+        let watched = match origin {
+            Origin::Spare => poller.reassign_edges(&socket, token),
+            Origin::New | Origin::Other => poller.watch_edges(&socket, token),
+        };
+        watched.map_err(|_| Cause::Resources)?;
+        self.back = Some(Leg::new(End::new(socket, Nagle::Unwritten), origin, claim, serial));
         self.enter(Stage::Connecting { dial, accepted: false }, poller);
         Ok(())
     }
 
-    pub fn retry(&mut self, poller: &mut Poller, error: &io::Error) -> Step {
+    pub fn retry(&mut self, poller: &mut Poller, scratch: &mut Scratch, error: &io::Error) -> Step {
         let (Stage::Connecting { mut dial, .. }, Some(leg)) =
             (mem::replace(&mut self.stage, Stage::Resolving), self.back.take())
         else {
@@ -49,7 +57,7 @@ impl Connection {
         };
         self.client.fail_try(&mut dial, &leg.claim, error, poller.now);
         drop(leg);
-        self.connect(dial, poller)
+        self.connect(dial, poller, scratch)
     }
 
     /// Takes in news from the backend, and says whether the relay can begin.
@@ -57,7 +65,7 @@ impl Connection {
         match self.open_backend(poller, scratch) {
             Ok(true) => {}
             Ok(false) => return Ok(false),
-            Err(error) => return self.retry(poller, &error).map(|()| false),
+            Err(error) => return self.retry(poller, scratch, &error).map(|()| false),
         }
         let Some(leg) = &mut self.back else { return Ok(false) };
         leg.claim.note_success();

@@ -42,7 +42,8 @@ pub struct End {
     /// Its FIN or reset is in the kernel, so a short read no longer means "wait for more".
     closing: bool,
     pub urgent: bool,
-    pub bulk: bool,
+    /// How many more small reads of it are spliced, before it is copied again.
+    pub splices_left: u8,
     nagle: Nagle,
     /// Everything that it sent has been read.
     pub eof: bool,
@@ -64,7 +65,7 @@ impl End {
             writable: true,
             closing: false,
             urgent: false,
-            bulk: false,
+            splices_left: 0,
             nagle,
             eof: false,
             shut: false,

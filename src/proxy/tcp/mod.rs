@@ -23,9 +23,9 @@ use self::relay::Scratch;
 use super::client::{Client, Step};
 use super::limits::Ticket;
 use super::poller::{Kind, Poller, Token};
+use super::post::Manned;
 use super::sockets::local_address;
 use super::stats::Cause;
-use super::worker::Manned;
 use crate::plan::Address;
 
 pub struct Connections {
@@ -82,12 +82,13 @@ impl Connections {
         self.unfinished.append(&mut self.resolving);
     }
 
-    pub fn has_unfinished_turns(&self) -> bool {
-        !self.unfinished.is_empty()
+    pub fn unfinished_turns(&self) -> usize {
+        self.unfinished.len()
     }
 
-    pub fn finish_turns(&mut self, poller: &mut Poller) {
-        let mut waiting = mem::take(&mut self.unfinished);
+    /// Gives another turn to those that were waiting for one before this turn's events.
+    pub fn finish_turns(&mut self, poller: &mut Poller, waiting: usize) {
+        let mut waiting: Vec<_> = self.unfinished.drain(..waiting).collect();
         waiting.sort_unstable();
         waiting.dedup();
         for token in waiting {
@@ -104,6 +105,7 @@ impl Connections {
     /// `doubts` says that some backend with connections is not simply to keep them.
     pub fn tick(&mut self, poller: &mut Poller, doubts: bool) {
         self.scratch.pipes.tick();
+        self.scratch.spares.clear();
         for index in self.moved.drain(..) {
             // If another has the place by now, an early report does it no harm.
             let leg = self.slab.get_mut(index).and_then(|connection| connection.back.as_mut());
@@ -128,7 +130,9 @@ impl Connections {
     }
 
     pub fn close_all(&mut self, poller: &mut Poller, cause: Cause) {
-        self.slab.drain().for_each(|connection| connection.close(poller, cause));
+        self.slab
+            .drain()
+            .for_each(|connection| connection.close(poller, &mut self.scratch.spares, cause));
     }
 
     fn conclude(&mut self, poller: &mut Poller, index: usize, step: Step<Need>) {
@@ -139,7 +143,7 @@ impl Connections {
             Ok(Need::Event) => {}
             Ok(Need::Turn) => self.unfinished.push(self.slab[index].token),
             Ok(Need::Answer) => self.resolving.push(self.slab[index].token),
-            Err(cause) => self.slab.remove(index).close(poller, cause),
+            Err(cause) => self.slab.remove(index).close(poller, &mut self.scratch.spares, cause),
         }
     }
 }

@@ -8,23 +8,33 @@ use rustix::pipe::splice;
 
 use super::end::{End, Held, SPLICE};
 use super::pipes::{PIPE_BYTES, Pipe, Pipes};
+use crate::plan::Protocol;
+use crate::proxy::spares::Spares;
 use crate::sys;
 
 const BUFFER_BYTES: usize = 64 << 10;
-/// A stream is spliced while its reads are at least this large, and copied otherwise.
+/// A stream is spliced from a read this large on, until so many in a row have been smaller. Even a
+/// bulk stream has a small read now and then, and copying the one after cost a tenth of the CPU.
 const BULK_BYTES: usize = 16 << 10;
-/// A direction yields to other connections once it has moved this much.
-const TURN_BYTES: usize = 256 << 10;
+const SMALL_READS: u8 = 8;
+/// A direction yields to other connections once it has moved this much, which for a bulk stream is
+/// after one read. At 256 KiB, a request beside one took a tenth longer at the 99th percentile.
+const TURN_BYTES: usize = 32 << 10;
 
 /// What all of a worker's connections take turns with.
 pub struct Scratch {
     pub buffer: Box<[u8]>,
     pub pipes: Pipes,
+    pub spares: Spares,
 }
 
 impl Scratch {
     pub fn new() -> Self {
-        Self { buffer: vec![0; BUFFER_BYTES].into(), pipes: Pipes::default() }
+        Self {
+            buffer: vec![0; BUFFER_BYTES].into(),
+            pipes: Pipes::default(),
+            spares: Spares::new(Protocol::Tcp),
+        }
     }
 }
 
@@ -40,7 +50,8 @@ pub fn pump(from: &mut End, to: &mut End, allowance: usize, scratch: &mut Scratc
         if from.urgent && pass_urgent(from, to) {
             continue;
         }
-        let pipe = if from.bulk && as_it_is && !from.urgent { scratch.pipes.take() } else { None };
+        let splices = from.splices_left > 0 && as_it_is && !from.urgent;
+        let pipe = if splices { scratch.pipes.take() } else { None };
         moved += match pipe {
             Some(pipe) => {
                 pass_spliced(from, to, pipe, PIPE_BYTES.min(allowance - moved), &mut scratch.pipes)
@@ -56,7 +67,7 @@ pub fn pump(from: &mut End, to: &mut End, allowance: usize, scratch: &mut Scratc
 fn pass_copied(from: &mut End, to: &mut End, buffer: &mut [u8]) -> usize {
     let count = from.read(buffer);
     if count > 0 {
-        from.bulk = count >= BULK_BYTES;
+        from.splices_left = if count >= BULK_BYTES { SMALL_READS } else { 0 };
         to.write(&buffer[..count]);
     }
     count
@@ -67,7 +78,12 @@ fn pass_spliced(from: &mut End, to: &mut End, pipe: Pipe, most: usize, pipes: &m
     // byte, and leaves it to a copying read to find out which.
     let read = splice(&from.socket, None, &pipe.write, None, most, SPLICE);
     let count = from.count(read);
-    from.bulk = count >= BULK_BYTES || read == Err(Errno::AGAIN);
+    from.splices_left = match read {
+        Err(Errno::AGAIN) => from.splices_left,
+        Ok(BULK_BYTES..) => SMALL_READS,
+        Ok(1..) => from.splices_left - 1,
+        _ => 0,
+    };
     match if count == 0 { 0 } else { count - to.splice_from(&pipe, count) } {
         0 => pipes.give_back_empty(pipe),
         left => to.hold(Held::Piped { pipe, left }),

@@ -11,10 +11,12 @@ use rustix::io::Errno;
 use super::Connections;
 use super::connection::{Connection, Leg, Stage};
 use super::end::{End, Held, Nagle};
+use crate::plan::Protocol;
 use crate::pool::Backend;
 use crate::proxy::listener::Local;
 use crate::proxy::poller::{Kind, Poller, Token};
 use crate::proxy::sockets::local_address;
+use crate::proxy::spares::Origin;
 use crate::proxy::transfer::{EndRecord, Flow, Parcel, Record, Shipment, Sink, mismatch};
 
 impl Connection {
@@ -70,8 +72,11 @@ impl Connections {
         self.slab.retain(|_, connection| {
             if !connection.must_stay() {
                 poller.set_timer(&mut connection.timer, connection.token, None);
-                poller.unwatch(&connection.front.socket);
-                connection.back.iter().for_each(|leg| poller.unwatch(&leg.end.socket));
+                poller.unwatch(&connection.front.socket, Protocol::Tcp);
+                connection
+                    .back
+                    .iter()
+                    .for_each(|leg| poller.unwatch(&leg.end.socket, Protocol::Tcp));
             }
             connection.must_stay()
         });
@@ -106,7 +111,8 @@ impl Connections {
             restore(&mut back, &ends[1], bytes.split_off(ends[0].held.min(bytes.len())));
             restore(&mut connection.front, &ends[0], bytes);
             connection.client.readmit(poller.now);
-            connection.back = Some(Leg::new(back, connection.client.reclaim(backend), serial));
+            connection.back =
+                Some(Leg::new(back, Origin::Other, connection.client.reclaim(backend), serial));
             (connection.stage, connection.active) = (Stage::Relaying, record.active(poller.now));
             connection.arm(poller);
         } else if !bytes.is_empty() {

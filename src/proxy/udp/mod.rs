@@ -1,20 +1,26 @@
 //! A worker's UDP sessions, and the batches of datagrams that pass through them.
 
+mod gathering;
 mod requests;
 mod session;
 mod transfer;
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::io::{self, ErrorKind};
+use std::mem;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use slab::Slab;
 
+use self::gathering::Gathering;
 use self::session::{Key, Session};
 use super::poller::{Kind, Poller, Token};
+use super::post::Manned;
+use super::spares::{Origin, Spares};
 use super::stats::{Cause, Side};
-use super::worker::Manned;
+use crate::plan::Protocol;
 use crate::sys::mmsg::{Batch, Outgoing};
 
 /// The most replies read from one session in a turn, so that several share a batch.
@@ -36,6 +42,13 @@ pub struct Sessions {
     deferred: Vec<(Key, Vec<u8>)>,
     /// The places of those that have moved bytes since the last tick.
     moved: Vec<usize>,
+    spares: Spares,
+    pub may_gather: bool,
+    gathering: Gathering,
+    /// The datagrams read in this turn.
+    read: usize,
+    /// Some socket had more than this turn took.
+    is_behind: bool,
 }
 
 impl Sessions {
@@ -51,12 +64,22 @@ impl Sessions {
             turns: Vec::new(),
             deferred: Vec::new(),
             moved: Vec::new(),
+            spares: Spares::new(Protocol::Udp),
+            gathering: Gathering::new(Instant::now()),
+            may_gather: false,
+            read: 0,
+            is_behind: false,
         }
     }
 
     fn insert(&mut self, poller: &mut Poller, mut session: Session) -> io::Result<usize> {
         session.token = Token::new(Kind::Session, self.slab.vacant_key(), poller.next_serial());
-        poller.watch(&session.socket, session.token)?;
+        match session.origin {
+            Origin::Spare => poller.reassign_datagrams(&session.socket, session.token)?,
+            Origin::New | Origin::Other => {
+                poller.watch_datagrams(&session.socket, session.token)?
+            }
+        }
         let expiry = session.expiry();
         poller.set_timer(&mut session.timer, session.token, expiry);
         session.client.listener.tally.opened.add(1);
@@ -71,7 +94,8 @@ impl Sessions {
         let Some(key) =
             self.slab.get(token.index()).filter(|it| it.token == token).map(|it| it.key)
         else {
-            return;
+            // Either its session has just ended, or a datagram has slipped into a spare.
+            return self.spares.clear();
         };
         if self.batch.free() < REPLIES_PER_TURN || self.replies_post != key.post {
             self.flush_replies(posts);
@@ -80,8 +104,10 @@ impl Sessions {
         let session = &mut self.slab[token.index()];
         let most =
             if session.client.throttle(Side::Backend).is_some() { 1 } else { REPLIES_PER_TURN };
-        match self.batch.receive(&session.socket, most) {
+        match self.batch.receive_connected(&session.socket, most) {
             Ok(slots) => {
+                self.read += slots.len();
+                self.is_behind |= slots.len() == REPLIES_PER_TURN;
                 let bytes: u64 =
                     slots.clone().map(|slot| self.batch.bytes(slot).len() as u64).sum();
                 session.client.note_received(Side::Backend, bytes, poller.now);
@@ -101,7 +127,7 @@ impl Sessions {
                     self.close(poller, token.index(), Cause::Done);
                 } else if resumes > Some(poller.now) {
                     session.held_back = true;
-                    poller.unwatch(&session.socket);
+                    poller.unwatch(&session.socket, Protocol::Udp);
                     poller.set_timer(&mut session.timer, token, resumes);
                 }
             }
@@ -116,7 +142,18 @@ impl Sessions {
         }
     }
 
-    pub fn flush_replies(&mut self, posts: &Slab<Manned>) {
+    /// Sends the turn's replies, and settles when datagrams are next read.
+    pub fn end_turn(&mut self, poller: &mut Poller, posts: &Slab<Manned>) {
+        self.flush_replies(posts);
+        if !poller.is_resting() {
+            let rest = self.gathering.rest_after(mem::take(&mut self.read), poller.now);
+            let is_behind = mem::take(&mut self.is_behind);
+            let rest = rest.map(|rest| if is_behind { Duration::ZERO } else { rest });
+            poller.rest(rest.filter(|_| self.may_gather));
+        }
+    }
+
+    fn flush_replies(&mut self, posts: &Slab<Manned>) {
         let mut unsent = &self.replies[..];
         while !unsent.is_empty() {
             let post = &posts[self.replies_post];
@@ -132,9 +169,9 @@ impl Sessions {
 
     pub fn on_timer(&mut self, poller: &mut Poller, token: Token) {
         let session = &mut self.slab[token.index()];
-        if std::mem::take(&mut session.held_back) {
+        if mem::take(&mut session.held_back) {
             session.active = poller.now;
-            let _ = poller.watch(&session.socket, token);
+            let _ = poller.watch_datagrams(&session.socket, token);
         }
         let cause = match session.expiry() {
             Some(expiry) if expiry <= poller.now && session.lacks_replies() == Some(true) => {
@@ -149,10 +186,16 @@ impl Sessions {
         self.close(poller, token.index(), cause);
     }
 
-    pub fn report_bytes(&mut self) {
+    /// `doubts` says that some backend with sessions is not simply to keep them.
+    pub fn tick(&mut self, poller: &mut Poller, doubts: bool) {
+        self.spares.clear();
         for index in self.moved.drain(..) {
             // If another has the place by now, an early report does it no harm.
             self.slab.get_mut(index).into_iter().for_each(Session::report_bytes);
+        }
+        if doubts {
+            let now = poller.now;
+            self.close_each(poller, |session| session.cause_to_end(now));
         }
     }
 
@@ -179,12 +222,6 @@ impl Sessions {
         });
     }
 
-    /// Acts on what the control plane thinks of each session's backend.
-    pub fn review(&mut self, poller: &mut Poller) {
-        let now = poller.now;
-        self.close_each(poller, |session| session.cause_to_end(now));
-    }
-
     fn close_each(&mut self, poller: &mut Poller, cause: impl Fn(&Session) -> Option<Cause>) {
         let ending = self.slab.iter().filter_map(|(index, session)| Some((index, cause(session)?)));
         for (index, cause) in ending.collect::<Vec<_>>() {
@@ -203,6 +240,9 @@ impl Sessions {
         poller.set_timer(&mut session.timer, session.token, None);
         session.report_bytes();
         session.client.leave(cause, session.sent, poller.now);
+        if cause == Cause::Done && !session.held_back {
+            self.spares.keep(session.socket, session.origin, &session.claim.address);
+        }
     }
 }
 

@@ -15,9 +15,9 @@ use crate::proxy::header::{self, Header};
 use crate::proxy::limits::Ticket;
 use crate::proxy::listener::Local;
 use crate::proxy::poller::Poller;
+use crate::proxy::post::Manned;
 use crate::proxy::sockets::local_address;
 use crate::proxy::stats::{Cause, Side};
-use crate::proxy::worker::Manned;
 use crate::sys::mmsg::{Outgoing, Path, SLOTS};
 
 /// Datagrams that wait for a DNS answer.
@@ -37,6 +37,8 @@ impl Sessions {
     pub fn on_requests(&mut self, poller: &mut Poller, posts: &Slab<Manned>, post: usize) {
         self.flush_replies(posts);
         if let Ok(slots) = self.batch.receive(&posts[post].socket, SLOTS) {
+            self.read += slots.len();
+            self.is_behind |= slots.len() == SLOTS;
             slots.for_each(|slot| self.sort(poller, posts, post, slot));
             self.forward_all(poller);
         }
@@ -139,7 +141,11 @@ impl Sessions {
         let aim =
             room.and_then(|()| client.admit(poller.now)).and_then(|()| client.aim(poller.now));
         let dialled = match aim {
-            Ok(Aim::Backend(mut dial)) => client.dial(&mut dial, chosen, poller.now),
+            Ok(Aim::Backend(mut dial)) => {
+                client.dial(&mut dial, chosen, poller.now, |backend, source| {
+                    self.spares.connect(backend, source)
+                })
+            }
             Ok(Aim::Later) if self.deferred.len() < MAX_DEFERRED => {
                 self.deferred.push((key, self.batch.bytes(arrived.slot).to_vec()));
                 return Ok(None);
@@ -159,11 +165,11 @@ impl Sessions {
             }
             Err(cause) => Err(cause),
         };
-        let (claim, socket) =
+        let (claim, (socket, origin)) =
             dialled.inspect_err(|&cause| client.log(cause, [0; 2], poller.now))?;
         client.note_connected(poller.now);
         let session = Session::new(key, client, socket, claim, poller.now);
-        self.insert(poller, session).map(Some).map_err(|_| Cause::Resources)
+        self.insert(poller, Session { origin, ..session }).map(Some).map_err(|_| Cause::Resources)
     }
 
     fn queue(&mut self, poller: &Poller, index: usize, slot: usize) -> Step {

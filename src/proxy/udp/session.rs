@@ -8,6 +8,7 @@ use crate::pool::{BackendId, Claim, Hold};
 use crate::proxy::client::Client;
 use crate::proxy::meter::Meter;
 use crate::proxy::poller::{Kind, Timer, Token};
+use crate::proxy::spares::Origin;
 use crate::proxy::stats::Cause;
 use crate::sys::mmsg::Path;
 
@@ -28,6 +29,7 @@ pub struct Session {
     pub token: Token,
     pub client: Client,
     pub socket: Socket,
+    pub origin: Origin,
     pub claim: Claim,
     pub timer: Timer,
     pub active: Instant,
@@ -48,6 +50,7 @@ impl Session {
             token: Token::new(Kind::Session, 0, 0),
             client,
             socket,
+            origin: Origin::Other,
             claim,
             timer: Timer::default(),
             active: now,

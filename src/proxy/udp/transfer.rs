@@ -10,12 +10,13 @@ use slab::Slab;
 
 use super::Sessions;
 use super::session::{Key, Session};
+use crate::plan::Protocol;
 use crate::pool::Backend;
 use crate::proxy::listener::Local;
 use crate::proxy::meter::Meter;
 use crate::proxy::poller::Poller;
+use crate::proxy::post::Manned;
 use crate::proxy::transfer::{Flow, Parcel, Record, Shipment, Sink, mismatch};
-use crate::proxy::worker::Manned;
 use crate::sys::mmsg::Path;
 
 impl Sessions {
@@ -46,7 +47,7 @@ impl Sessions {
         self.deferred.clear();
         for mut session in self.slab.drain() {
             poller.set_timer(&mut session.timer, session.token, None);
-            poller.unwatch(&session.socket);
+            poller.unwatch(&session.socket, Protocol::Udp);
         }
     }
 
