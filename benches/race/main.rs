@@ -1,7 +1,9 @@
-//! Races Doorman against nginx and HAProxy on loopback: `cargo bench [-- LOAD...]`.
-//! `ROUNDS` and `ENTRANTS` shape the run; `DOORMAN`, `NGINX` and `HAPROXY` name the binaries.
+//! Races Doorman against nginx and HAProxy on loopback: `cargo bench --bench race [-- LOAD...]`.
+//! `ROUNDS` and `ENTRANTS` shape the run; `DOORMAN`, `NGINX` and `HAPROXY` name the binaries;
+//! `CHART` names an SVG file to draw the ratios in.
 
 mod backend;
+mod chart;
 mod entrants;
 mod figures;
 mod loads;
@@ -10,8 +12,8 @@ mod process;
 mod proxy;
 mod report;
 
-use std::env;
 use std::num::NonZeroUsize;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 
@@ -46,8 +48,10 @@ async fn main() -> Result<()> {
         eprintln!("racing: {}", load.name());
         results.push((load, race(load, &entrants, cores, rounds).await?));
     }
-    report::print_table(&entrants, &results);
-    Ok(())
+    let leads = report::print_table(&entrants, &results);
+    let Some(path) = env::var_os("CHART") else { return Ok(()) };
+    fs::write(&path, chart::draw(&leads))
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn rounds() -> Result<usize> {

@@ -45,7 +45,15 @@ pub fn print_setting(entrants: &[Entrant], cores: Cores, rounds: usize) {
     );
 }
 
-pub fn print_table(entrants: &[Entrant], results: &[(Load, Vec<Series>)]) {
+/// How far Doorman is ahead of one peer in one figure: the quartiles over the rounds.
+pub struct Lead {
+    pub title: &'static str,
+    pub peer: &'static str,
+    pub quartiles: [f64; 3],
+}
+
+pub fn print_table(entrants: &[Entrant], results: &[(Load, Vec<Series>)]) -> Vec<Lead> {
+    let mut all = Vec::new();
     let names: Vec<_> = entrants.iter().map(Entrant::name).collect();
     println!("| Load | {} | Doorman's ratio |", names.join(" | "));
     println!("|{}", "---|".repeat(names.len() + 2));
@@ -60,34 +68,39 @@ pub fn print_table(entrants: &[Entrant], results: &[(Load, Vec<Series>)]) {
                 let cell = cells.iter().find(|cell| cell.entrant == name);
                 print!(" {} |", cell.map_or(ABSENT.into(), Cell::summary));
             }
-            println!(" {} |", ratios(*load, &cells));
+            let leads = leads(figure.title, *load, &cells);
+            println!(" {} |", describe(&leads));
+            all.extend(leads);
         }
     }
     println!(
         "\nEach cell is the median (interquartile range), then the throughput on the wall clock. \
          The ratio is to the better peer, taken round by round; above 1, Doorman is ahead."
     );
+    all
 }
 
-fn ratios(load: Load, cells: &[Cell]) -> String {
-    let (doorman, peers): (Vec<_>, Vec<_>) = cells.iter().partition(|cell| cell.entrant == DOORMAN);
-    let (Some(doorman), false) = (doorman.first(), peers.is_empty()) else {
-        return ABSENT.into();
+fn leads(title: &'static str, load: Load, cells: &[Cell]) -> Vec<Lead> {
+    let Some(doorman) = cells.iter().find(|cell| cell.entrant == DOORMAN) else {
+        return Vec::new();
     };
-    let mut leads: Vec<_> =
-        peers.iter().map(|peer| (peer.entrant, doorman.lead_over(peer))).collect();
-    leads.sort_by(|(_, [_, a, _]), (_, [_, b, _])| a.total_cmp(b));
+    let peers = cells.iter().filter(|cell| cell.entrant != DOORMAN);
+    let lead = |peer: &Cell| Lead { title, peer: peer.entrant, quartiles: doorman.lead_over(peer) };
+    let mut leads: Vec<_> = peers.map(lead).collect();
+    leads.sort_by(|a, b| a.quartiles[1].total_cmp(&b.quartiles[1]));
     // In bulk one peer splices and the other copies, so both comparisons say something.
     if !matches!(load, Load::Bulk) {
         leads.truncate(1);
     }
-    let texts: Vec<_> = leads
-        .iter()
-        .map(|(peer, [low, median, high])| {
-            format!("**{median:.2}** × {peer} ({low:.2} to {high:.2})")
-        })
-        .collect();
-    texts.join(", ")
+    leads
+}
+
+fn describe(leads: &[Lead]) -> String {
+    let text = |Lead { peer, quartiles: [low, median, high], .. }: &Lead| {
+        format!("**{median:.2}** × {peer} ({low:.2} to {high:.2})")
+    };
+    let texts: Vec<_> = leads.iter().map(text).collect();
+    if texts.is_empty() { ABSENT.into() } else { texts.join(", ") }
 }
 
 /// One figure of one entrant, from every round.

@@ -27,8 +27,9 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
 
-const PARTS: [(&str, fn()); 4] = [
+const PARTS: [(&str, fn()); 5] = [
     ("nodes", nodes::run),
+    ("methods", methods::run),
     ("listeners", growth::listeners),
     ("idle-connections", growth::idle_connections),
     ("services", services::run),

@@ -9,17 +9,23 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpSocket;
 
 use crate::figures::{abbreviate, quartiles};
-use crate::harness::{Cluster, Doorman, pool};
+use crate::harness::{Cluster, Doorman, pool, sysctl};
 use crate::machine::Cores;
 use crate::{fleet, subject};
 
 const METHODS: [&str; 4] = ["leastConn", "roundRobin", "twoChoices", "sourceHash"];
+const NODES: u16 = 5000;
 const CLIENTS: usize = 32;
 const ROUNDS: usize = 31;
 const MEASURED: Duration = Duration::from_millis(200);
 
-pub fn compare(cluster: &Cluster, nodes: u16) {
-    println!("\n| Connections per CPU second | 3 backends | {nodes} backends | Ratio |");
+pub fn run() {
+    // Otherwise three backends would use up the source ports, and flatter the many.
+    sysctl("ipv4/tcp_max_tw_buckets", "0");
+    fleet::serve(&[80]);
+    let cluster = &Cluster::start();
+    fleet::create_all(&cluster.api(), 0..NODES, fleet::node);
+    println!("\n| Connections per CPU second | 3 backends | {NODES} backends | Ratio |");
     println!("|---|---|---|---|");
     let cores = Cores::claim().unwrap();
     for method in METHODS {

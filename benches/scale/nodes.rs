@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::figures::quantile;
-use crate::harness::{Api, Cluster, PATIENCE, sysctl, tcp};
+use crate::fleet;
+use crate::harness::{Api, Cluster, PATIENCE, tcp};
 use crate::subject::{self, cpu_milliseconds, idle_percent, milliseconds, peak_megabytes};
 use crate::table::{self, Column};
-use crate::{fleet, methods};
 
 const SIZES: [u16; 2] = [500, 5000];
 const WRITES: usize = 200;
@@ -20,8 +20,6 @@ const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers"
 const FRONT: &str = "127.0.0.1:80";
 
 pub fn run() {
-    // Otherwise the few backends of `methods` would use up the source ports.
-    sysctl("ipv4/tcp_max_tw_buckets", "0");
     fleet::serve(&[80, 443]);
     let cluster = Cluster::start();
     let mut made = 0;
@@ -31,7 +29,6 @@ pub fn run() {
         follow(&cluster, size)
     });
     table::print("Nodes", SIZES, columns);
-    methods::compare(&cluster, made);
 }
 
 fn follow(cluster: &Cluster, size: u16) -> Column {

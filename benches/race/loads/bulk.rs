@@ -48,7 +48,7 @@ impl Stream {
     pub async fn open(proxy: &Proxy, backend: &mut Backend) -> Result<Self> {
         // Each stream starts elsewhere, so that bytes which cross between streams are caught.
         let start = fastrand::usize(..PERIOD);
-        let mut client = tcp::connect(proxy.ports.bulk).await?;
+        let mut client = tcp::connect(proxy.ports.bulk)?;
         // The first byte tells the backend that this is no health check.
         client.write_all(pattern(start, 1)).await?;
         Ok(Self {

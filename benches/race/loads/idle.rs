@@ -17,7 +17,7 @@ pub async fn run(proxy: &Proxy) -> Result<Sample> {
     let before = proxy.processes.resident_bytes()?;
     let mut streams = Vec::new();
     for _ in 0..CONNECTIONS {
-        let mut stream = tcp::connect(proxy.ports.echo).await?;
+        let mut stream = tcp::connect(proxy.ports.echo)?;
         tcp::echo(&mut stream, &[fastrand::u8(..)]).await?;
         streams.push(stream);
     }

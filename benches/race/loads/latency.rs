@@ -1,61 +1,82 @@
-//! The round-trip time of small echoes on one connection, alone or beside a bulk stream.
+//! The round-trip time of one client's small echoes, alone or beside other traffic.
 
 use std::time::Instant;
 
 use anyhow::Result;
 use hdrhistogram::Histogram;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UdpSocket};
 use tokio::try_join;
 
 use super::clients::{Client, MEASURED, WARM_UP, drive};
 use super::message::Message;
-use super::{Better, Figure, Sample, bulk, tcp};
+use super::{Better, Figure, Sample, bulk, tcp, udp};
 use crate::backend::Backend;
 use crate::proxy::Proxy;
 
-pub async fn alone(proxy: &Proxy) -> Result<Sample> {
-    let probe = vec![Probe::open(proxy).await?];
-    let (probe, _) = drive(probe, WARM_UP).await?;
-    let (probe, echoes) = drive(probe, MEASURED).await?;
-    let throughput = (echoes as f64 / MEASURED.as_secs_f64(), "/s");
-    Ok(vec![
-        probe[0].figure("Latency p50, µs", 0.5, throughput),
-        probe[0].figure("Latency p99, µs", 0.99, throughput),
-    ])
+pub async fn of_tcp(proxy: &Proxy) -> Result<Sample> {
+    let probe = Probe::new(Way::Tcp(tcp::connect(proxy.ports.echo)?))?;
+    alone(probe, ["Latency p50, µs", "Latency p99, µs"]).await
 }
 
-/// The throughput shown is the bulk stream's, since starving it is one way to a low latency.
+pub async fn of_udp(proxy: &Proxy) -> Result<Sample> {
+    let probe = Probe::new(Way::Udp(udp::connect(proxy.ports.udp).await?))?;
+    alone(probe, ["UDP latency p50, µs", "UDP latency p99, µs"]).await
+}
+
 pub async fn beside_bulk(proxy: &Proxy, backend: &mut Backend) -> Result<Sample> {
-    let probe = vec![Probe::open(proxy).await?];
-    let stream = vec![bulk::Stream::open(proxy, backend).await?];
-    let ((probe, _), (stream, _)) = try_join!(drive(probe, WARM_UP), drive(stream, WARM_UP))?;
+    let titles = ["Latency beside bulk p50, µs", "Latency beside bulk p99, µs"];
+    beside(proxy, vec![bulk::Stream::open(proxy, backend).await?], titles, "B/s").await
+}
+
+pub async fn beside_udp(proxy: &Proxy) -> Result<Sample> {
+    let titles = ["Latency beside UDP p50, µs", "Latency beside UDP p99, µs"];
+    beside(proxy, udp::sessions(proxy).await?, titles, "/s").await
+}
+
+async fn alone(probe: Probe, titles: [&'static str; 2]) -> Result<Sample> {
+    let (probe, _) = drive(vec![probe], WARM_UP).await?;
+    let (probe, echoes) = drive(probe, MEASURED).await?;
+    Ok(probe[0].figures(titles, (echoes as f64 / MEASURED.as_secs_f64(), "/s")))
+}
+
+/// The throughput shown is that of the `others`, since starving them is one way to a low latency.
+async fn beside(
+    proxy: &Proxy,
+    others: Vec<impl Client>,
+    titles: [&'static str; 2],
+    unit: &'static str,
+) -> Result<Sample> {
+    let probe = vec![Probe::new(Way::Tcp(tcp::connect(proxy.ports.echo)?))?];
+    let ((probe, _), (others, _)) = try_join!(drive(probe, WARM_UP), drive(others, WARM_UP))?;
     let start = Instant::now();
-    let ((probe, _), (_, bytes)) = try_join!(drive(probe, MEASURED), drive(stream, MEASURED))?;
-    let throughput = (bytes as f64 / start.elapsed().as_secs_f64(), "B/s");
-    Ok(vec![
-        probe[0].figure("Latency beside bulk p50, µs", 0.5, throughput),
-        probe[0].figure("Latency beside bulk p99, µs", 0.99, throughput),
-    ])
+    let ((probe, _), (_, work)) = try_join!(drive(probe, MEASURED), drive(others, MEASURED))?;
+    Ok(probe[0].figures(titles, (work as f64 / start.elapsed().as_secs_f64(), unit)))
+}
+
+enum Way {
+    Tcp(TcpStream),
+    Udp(UdpSocket),
 }
 
 struct Probe {
-    stream: TcpStream,
+    way: Way,
     /// The round trips of the latest spell of work, which leaves the warm-up out.
     nanoseconds: Histogram<u64>,
 }
 
 impl Probe {
-    async fn open(proxy: &Proxy) -> Result<Self> {
-        Ok(Self { stream: tcp::connect(proxy.ports.echo).await?, nanoseconds: Histogram::new(3)? })
+    fn new(way: Way) -> Result<Self> {
+        Ok(Self { way, nanoseconds: Histogram::new(3)? })
     }
 
-    fn figure(&self, title: &'static str, quantile: f64, rate: (f64, &'static str)) -> Figure {
-        Figure {
+    fn figures(&self, titles: [&'static str; 2], throughput: (f64, &'static str)) -> Sample {
+        let figure = |(title, quantile)| Figure {
             title,
             better: Better::Lower,
             value: self.nanoseconds.value_at_quantile(quantile) as f64 / 1e3,
-            throughput: Some(rate),
-        }
+            throughput: Some(throughput),
+        };
+        titles.into_iter().zip([0.5, 0.99]).map(figure).collect()
     }
 }
 
@@ -63,9 +84,11 @@ impl Client for Probe {
     async fn work(&mut self, end: Instant) -> Result<u64> {
         self.nanoseconds.reset();
         while Instant::now() < end {
-            let message = Message::random();
             let start = Instant::now();
-            tcp::echo(&mut self.stream, message.bytes()).await?;
+            match &mut self.way {
+                Way::Tcp(stream) => tcp::echo(stream, Message::random().bytes()).await?,
+                Way::Udp(socket) => udp::echo(socket).await?,
+            }
             let elapsed = start.elapsed().as_nanos();
             self.nanoseconds.record(elapsed.try_into()?)?;
         }

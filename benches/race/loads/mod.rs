@@ -11,6 +11,7 @@ mod udp;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use strum::{IntoStaticStr, VariantArray};
 use tokio::time::timeout;
 
 use crate::backend::Backend;
@@ -21,7 +22,8 @@ pub use clients::MEASURED;
 /// A backstop for a proxy that hangs while a load is still connecting.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Load {
     Requests,
     Connections,
@@ -29,7 +31,11 @@ pub enum Load {
     Udp,
     Dns,
     Latency,
+    #[strum(serialize = "latency-bulk")]
     LatencyBesideBulk,
+    #[strum(serialize = "latency-udp")]
+    LatencyBesideUdp,
+    UdpLatency,
     Idle,
 }
 
@@ -51,46 +57,27 @@ pub enum Better {
 }
 
 impl Load {
-    const ALL: [Self; 8] = [
-        Self::Requests,
-        Self::Connections,
-        Self::Bulk,
-        Self::Udp,
-        Self::Dns,
-        Self::Latency,
-        Self::LatencyBesideBulk,
-        Self::Idle,
-    ];
-
     /// The named loads, or all if none is named.
     pub fn select(names: impl Iterator<Item = String>) -> Result<Vec<Self>> {
         let find = |name: String| {
-            let load = Self::ALL.into_iter().find(|load| load.name() == name);
-            let known = Self::ALL.map(Self::name).join(", ");
+            let load = Self::VARIANTS.iter().copied().find(|load| load.name() == name);
+            let known =
+                Self::VARIANTS.iter().map(|load| load.name()).collect::<Vec<_>>().join(", ");
             load.with_context(|| format!("there is no load `{name}`; choose from {known}"))
         };
         let mut loads = names.map(find).collect::<Result<Vec<_>>>()?;
         if loads.is_empty() {
-            loads.extend(Self::ALL);
+            loads.extend(Self::VARIANTS);
         }
         Ok(loads)
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Requests => "requests",
-            Self::Connections => "connections",
-            Self::Bulk => "bulk",
-            Self::Udp => "udp",
-            Self::Dns => "dns",
-            Self::Latency => "latency",
-            Self::LatencyBesideBulk => "latency-bulk",
-            Self::Idle => "idle",
-        }
+        self.into()
     }
 
     pub fn is_udp(self) -> bool {
-        matches!(self, Self::Udp | Self::Dns)
+        matches!(self, Self::Udp | Self::Dns | Self::LatencyBesideUdp | Self::UdpLatency)
     }
 
     pub fn rounds(self, asked: usize) -> usize {
@@ -109,7 +96,9 @@ impl Load {
                 Self::Bulk => bulk::run(proxy, backend).await,
                 Self::Udp => udp::round_trips(proxy).await,
                 Self::Dns => udp::queries(proxy).await,
-                Self::Latency => latency::alone(proxy).await,
+                Self::Latency => latency::of_tcp(proxy).await,
+                Self::UdpLatency => latency::of_udp(proxy).await,
+                Self::LatencyBesideUdp => latency::beside_udp(proxy).await,
                 Self::LatencyBesideBulk => latency::beside_bulk(proxy, backend).await,
                 Self::Idle => idle::run(proxy).await,
             }

@@ -1,11 +1,13 @@
 //! Small TCP echoes: many requests on lasting connections, or a connection for each.
 
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::TcpStream;
 
 use super::Sample;
 use super::clients::{Client, efficiency};
@@ -19,7 +21,7 @@ const CONNECTORS: usize = 32;
 pub async fn requests(proxy: &Proxy) -> Result<Sample> {
     let mut clients = Vec::new();
     for _ in 0..REQUESTERS {
-        clients.push(Requester(connect(proxy.ports.echo).await?));
+        clients.push(Requester(connect(proxy.ports.echo)?));
     }
     let title = "Requests per CPU second";
     Ok(vec![efficiency(proxy, clients, title, "/s").await?])
@@ -53,26 +55,44 @@ impl Client for Connector {
     async fn work(&mut self, end: Instant) -> Result<u64> {
         let mut connections = 0;
         while Instant::now() < end {
-            let mut stream = connect(self.port).await?;
-            echo(&mut stream, Message::random().bytes()).await?;
+            // As from a client with a core of its own, the request follows the handshake at once,
+            // and does not wait for the turns of the other 31.
+            let (socket, message) = (dial(self.port)?, Message::random());
+            (&socket).write_all(message.bytes()).context("cannot send")?;
+            expect(&mut register(socket)?, message.bytes()).await?;
             connections += 1;
         }
         Ok(connections)
     }
 }
 
+pub fn connect(port: u16) -> Result<TcpStream> {
+    let socket = dial(port)?;
+    socket.set_tcp_nodelay(true)?;
+    register(socket)
+}
+
 /// Connects from a random loopback address; from a single one, TIME_WAIT would use up the ports.
-pub async fn connect(port: u16) -> Result<TcpStream> {
+/// Over loopback the call does not wait.
+fn dial(port: u16) -> Result<Socket> {
     let source = Ipv4Addr::new(127, 1, fastrand::u8(..), fastrand::u8(1..255));
-    let socket = TcpSocket::new_v4()?;
-    socket.set_nodelay(true)?;
-    socket.bind(SocketAddr::from((source, 0)))?;
-    let stream = socket.connect(loopback(port)).await;
-    stream.context("cannot connect to the proxy")
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    socket.bind(&SocketAddr::from((source, 0)).into())?;
+    socket.connect(&loopback(port).into()).context("cannot connect to the proxy")?;
+    Ok(socket)
+}
+
+fn register(socket: Socket) -> Result<TcpStream> {
+    socket.set_nonblocking(true)?;
+    Ok(TcpStream::from_std(socket.into())?)
 }
 
 pub async fn echo(stream: &mut TcpStream, message: &[u8]) -> Result<()> {
     stream.write_all(message).await.context("cannot send")?;
+    expect(stream, message).await
+}
+
+async fn expect(stream: &mut TcpStream, message: &[u8]) -> Result<()> {
     let mut reply = [0; REPLY_BUFFER];
     let mut filled = 0;
     while filled < message.len() {

@@ -17,12 +17,16 @@ const CLIENTS: usize = 32;
 const IN_FLIGHT: usize = 4;
 
 pub async fn round_trips(proxy: &Proxy) -> Result<Sample> {
+    let title = "UDP round trips per CPU second";
+    Ok(vec![efficiency(proxy, sessions(proxy).await?, title, "/s").await?])
+}
+
+pub async fn sessions(proxy: &Proxy) -> Result<Vec<Session>> {
     let mut clients = Vec::new();
     for _ in 0..CLIENTS {
         clients.push(Session(connect(proxy.ports.udp).await?));
     }
-    let title = "UDP round trips per CPU second";
-    Ok(vec![efficiency(proxy, clients, title, "/s").await?])
+    Ok(clients)
 }
 
 pub async fn queries(proxy: &Proxy) -> Result<Sample> {
@@ -32,7 +36,7 @@ pub async fn queries(proxy: &Proxy) -> Result<Sample> {
     Ok(vec![efficiency(proxy, clients, title, "/s").await?])
 }
 
-struct Session(UdpSocket);
+pub struct Session(UdpSocket);
 
 impl Client for Session {
     async fn work(&mut self, end: Instant) -> Result<u64> {
@@ -60,16 +64,18 @@ impl Client for Resolver {
     async fn work(&mut self, end: Instant) -> Result<u64> {
         let mut queries = 0;
         while Instant::now() < end {
-            let socket = connect(self.port).await?;
-            let query = send(&socket).await?;
-            receive(&socket, &query).await?;
+            echo(&connect(self.port).await?).await?;
             queries += 1;
         }
         Ok(queries)
     }
 }
 
-async fn connect(port: u16) -> Result<UdpSocket> {
+pub async fn echo(socket: &UdpSocket) -> Result<()> {
+    receive(socket, &send(socket).await?).await
+}
+
+pub async fn connect(port: u16) -> Result<UdpSocket> {
     let socket = UdpSocket::bind(loopback(0)).await?;
     socket.connect(loopback(port)).await?;
     Ok(socket)
