@@ -4,6 +4,7 @@
 
 mod admin;
 mod app;
+mod backoff;
 mod cli;
 mod cluster;
 mod config;
@@ -13,6 +14,7 @@ mod edge;
 mod handover;
 mod health;
 mod hooks;
+mod http;
 mod nginx;
 mod plan;
 mod pool;

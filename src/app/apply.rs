@@ -2,14 +2,39 @@
 
 use std::mem;
 
-use super::{App, unopened_log};
-use crate::cluster::Assignment;
+use super::App;
+use crate::cluster::{Assignment, Chooser, HOME};
 use crate::edge::{self, Outcome};
 use crate::hooks::Compiled;
 use crate::plan::{Plan, Problem};
 use crate::proxy::{Growth, Sockets};
 use crate::telemetry::log::Outlets;
-use crate::telemetry::output::Output;
+use crate::telemetry::output::{Output, Sink};
+
+pub fn unopened_log(sink: &Sink, error: &std::io::Error) -> Problem {
+    Problem::new(format!("cannot open the log {sink}: {error}"))
+        .hint("check that its folder exists, and may be written to")
+}
+
+/// Gives each pool its cluster. A kubeconfig that is not there yet is waited for, provided that
+/// some pool that needs it has members to serve meanwhile.
+pub fn assign_clusters(
+    chooser: &mut Chooser,
+    plan: &Plan,
+    has_members: impl Fn(&str) -> bool,
+) -> Result<Assignment, Problem> {
+    let assignment = chooser.assign(plan)?;
+    let users =
+        plan.pools.iter().map(|pool| (&*pool.name, !pool.fixed.is_empty())).chain([(HOME, false)]);
+    let waiting = users.filter_map(|user| Some((user, assignment.get(user.0)?.as_ref().err()?)));
+    if let Some((_, problem)) = waiting.clone().next() {
+        if waiting.clone().all(|((name, has_fixed), _)| !has_fixed && !has_members(name)) {
+            return Err(problem.clone());
+        }
+        tracing::warn!("{}; serving the members known so far until there is one", problem.message);
+    }
+    Ok(assignment)
+}
 
 impl App {
     /// All or nothing: whatever can fail comes before the first change.

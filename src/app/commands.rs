@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::memory::Briefing;
+use super::briefing::Briefing;
+use super::memory::Memory;
 use super::shutdown::Shutdown;
 use super::{App, CONTROL_SOCKET, Dialect, STATE_LOCK, assign_clusters};
 use crate::admin::control::Command;
@@ -123,7 +124,7 @@ impl App {
         self.remember();
         let mut briefing = Briefing::default();
         (briefing.memory, briefing.current_contexts) =
-            (self.memory.clone(), self.chooser.remembered());
+            (Memory::clone(&self.memory), self.chooser.remembered());
         briefing.commands_done = self.hooks.settled.get();
         briefing.note_backends(&self.pools);
         let lock = self.state_dir.as_ref().map(|dir| (STATE_LOCK, dir.lock.as_fd()));

@@ -3,9 +3,12 @@
 //! It is one task on one thread, so nothing here needs a lock.
 
 mod apply;
+mod briefing;
+mod changes;
 mod commands;
 mod config_watch;
 mod drains;
+mod lane;
 mod linger;
 mod loops;
 mod memory;
@@ -14,6 +17,7 @@ mod placed;
 mod pool;
 mod pools;
 mod readings;
+mod setup;
 mod shutdown;
 mod sight;
 mod signals;
@@ -25,13 +29,15 @@ mod systemd;
 mod traces;
 mod user;
 
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
-use tokio::sync::mpsc;
-use tokio::time::{Interval, MissedTickBehavior, interval, sleep_until, timeout};
+use tokio::sync::{Notify, mpsc};
+use tokio::time::{Interval, MissedTickBehavior, interval, sleep, sleep_until, timeout};
 
+pub use apply::{assign_clusters, unopened_log};
+pub use setup::{Conduct, Origin, Setup, block_on};
 pub use signals::{Dialect, Signals, Wish};
 pub use survey::survey;
 pub use traces::Traces;
@@ -47,83 +53,28 @@ use self::state_dir::StateDir;
 use self::systemd::Systemd;
 use crate::admin::control::{self, Command};
 use crate::admin::{Admin, Request};
-use crate::cluster::{Assignment, Chooser, HOME, Home};
+use crate::cluster::{Chooser, Home};
 use crate::discovery::Discovery;
 use crate::edge::Edge;
-use crate::handover::{Master, Successor};
+use crate::handover::Successor;
 use crate::hooks::Hooks;
 use crate::plan::{Plan, Problem};
 use crate::proxy::{Proxy, Sockets};
-use crate::telemetry::output::{self, Sink};
+use crate::telemetry::output;
 
 const TICK: Duration = Duration::from_secs(1);
 const QUICK_TICK: Duration = Duration::from_millis(100);
-/// News of health that comes faster than this is taken in together.
+/// News of health waits this long for more, as of a node's other ports, and a flood of it is taken
+/// in no more often than the gap allows.
+const RANK_DELAY: Duration = Duration::from_millis(1);
 const RANK_GAP: Duration = Duration::from_millis(20);
+/// Any change among the objects plans them all again. That may take one part in this many of the
+/// time, over any span longer than the burst, so that churn in the cluster cannot take a core.
+const OBJECTS_SHARE: u32 = 3;
+const OBJECTS_BURST: Duration = Duration::from_millis(500);
 /// The names of two descriptors in the handover.
 const STATE_LOCK: &str = "lock";
 const CONTROL_SOCKET: &str = "control";
-
-/// Where plans come from.
-pub trait Origin {
-    /// While `running`, a blank file is taken for an accident and not for the defaults.
-    fn load(&mut self, running: bool) -> Result<Plan, Problem>;
-    fn file(&self) -> Option<PathBuf>;
-}
-
-pub struct Setup {
-    pub origin: Box<dyn Origin>,
-    pub threads: usize,
-    pub state_dir: Option<PathBuf>,
-    pub conduct: Conduct,
-}
-
-/// How the process behaves, where that may be as nginx does.
-#[derive(Default)]
-pub struct Conduct {
-    pub dialect: Dialect,
-    /// Who it becomes once its ports and files are open.
-    pub user: Option<User>,
-    /// Starts its successors, of which every reload then makes one.
-    pub master: Option<Master>,
-    pub traces: Option<Traces>,
-}
-
-pub fn unopened_log(sink: &Sink, error: &std::io::Error) -> Problem {
-    Problem::new(format!("cannot open the log {sink}: {error}"))
-        .hint("check that its folder exists, and may be written to")
-}
-
-/// Runs `work` on the control plane's runtime.
-pub fn block_on<T>(work: impl Future<Output = Result<T, Problem>>) -> Result<T, Problem> {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(64).build();
-    let runtime = runtime.map_err(|error| Problem::new(format!("cannot start: {error}")))?;
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);
-    // A credential plugin that hangs must not keep the process alive.
-    runtime.shutdown_background();
-    outcome
-}
-
-/// Gives each pool its cluster. A kubeconfig that is not there yet is waited for, provided that
-/// some pool that needs it has members to serve meanwhile.
-pub fn assign_clusters(
-    chooser: &mut Chooser,
-    plan: &Plan,
-    has_members: impl Fn(&str) -> bool,
-) -> Result<Assignment, Problem> {
-    let assignment = chooser.assign(plan)?;
-    let users =
-        plan.pools.iter().map(|pool| (&*pool.name, !pool.fixed.is_empty())).chain([(HOME, false)]);
-    let waiting = users.filter_map(|user| Some((user, assignment.get(user.0)?.as_ref().err()?)));
-    if let Some((_, problem)) = waiting.clone().next() {
-        if waiting.clone().all(|((name, has_fixed), _)| !has_fixed && !has_members(name)) {
-            return Err(problem.clone());
-        }
-        tracing::warn!("{}; serving the members known so far until there is one", problem.message);
-    }
-    Ok(assignment)
-}
 
 pub struct App {
     origin: Box<dyn Origin>,
@@ -140,8 +91,11 @@ pub struct App {
     discovery: Discovery,
     pools: Pools,
     drains: Drains,
+    /// When news of health was last taken in.
     ranked: Instant,
     rank_due: Option<Instant>,
+    /// When the planning of objects so far will have been no more than its share of the time.
+    objects_paid: Instant,
 
     sockets: Sockets,
     proxy: Proxy,
@@ -152,7 +106,7 @@ pub struct App {
     signals: Signals,
 
     state_dir: Option<StateDir>,
-    memory: Memory,
+    memory: Arc<Memory>,
     memory_is_stale: bool,
 
     systemd: Systemd,
@@ -176,51 +130,55 @@ impl App {
         quick_tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let rank_due = OptionFuture::from(self.rank_due.map(|due| sleep_until(due.into())));
+            let objects_due = within_share(&objects_changed, self.objects_paid);
             // A signal during an upgrade waits for its outcome, which says whose it is to act on.
             let steady = self.upgrade.is_none();
             let upgrade =
                 OptionFuture::from(self.upgrade.as_mut().map(|upgrade| &mut upgrade.handover));
             let ping_due = OptionFuture::from(self.systemd.pings.as_mut().map(Interval::tick));
             tokio::select! {
-                () = changed.notified() => self.refresh(),
-                () = objects_changed.notified(), if steady => self.apply_objects(),
-                () = alarm.notified() => self.rank_due = self.rank_due.into_iter().chain([self.ranked + RANK_GAP]).min(),
-                Some(()) = rank_due => self.rank(),
-                Some(()) = OptionFuture::from(self.hooks.triggers_due().map(sleep_until)) => self.look_at_triggers(),
-                Some(request) = self.requests.recv() => self.answer(request).await,
-                _ = tick.tick() => self.tick(),
-                Some(_) = ping_due => self.ping_watchdog(),
-                _ = quick_tick.tick(), if steady && (self.plan.watch_config || self.shutdown.is_some()) => {
-                    let now = Instant::now();
-                    if self.shutdown.as_mut().is_some_and(|shutdown| shutdown.is_over(&self.proxy, now)) {
-                        break;
-                    }
-                    if self.plan.watch_config && self.config_watch.is_due(self.origin.file().as_deref(), now) {
-                        let _ = self.reload();
-                    }
-                }
-                (wish, _) = self.signals.next(), if steady => match wish {
-                    Wish::Reload => self.obey(Command::Reload, None).await,
-                    Wish::Upgrade => self.obey(Command::Upgrade, None).await,
-                    Wish::ReopenLogs => output::reopen(),
-                    Wish::Quit => {
-                        self.quit();
-                        // The workers are yet to take in the clients that wait in the backlog.
-                        quick_tick.reset();
-                    }
-                    Wish::Finish if self.shutdown.is_none() => self.begin_shutdown(),
-                    Wish::Finish | Wish::Stop => break,
-                },
-                Some(outcome) = upgrade => {
-                    let outcome = outcome.unwrap_or_else(|error| Err(error.to_string()));
-                    if let Some(successor) = self.end_upgrade(outcome) {
-                        self.proxy.workers.release();
-                        self.bow_out(successor).await;
-                        self.into_remnant().linger().await;
-                        return Ok(());
-                    }
-                }
-            }
+                            () = changed.notified() => self.refresh(),
+            () = objects_due, if steady => self.follow_objects(),
+                            () = alarm.notified() => self.rank_soon(),
+                            Some(()) = rank_due => {
+                                self.rank();
+                                self.ranked = Instant::now();
+                            }
+                            Some(()) = OptionFuture::from(self.hooks.triggers_due().map(sleep_until)) => self.look_at_triggers(),
+                            Some(request) = self.requests.recv() => self.answer(request).await,
+                            _ = tick.tick() => self.tick(),
+                            Some(_) = ping_due => self.ping_watchdog(),
+                            _ = quick_tick.tick(), if steady && (self.plan.watch_config || self.shutdown.is_some()) => {
+                                let now = Instant::now();
+                                if self.shutdown.as_mut().is_some_and(|shutdown| shutdown.is_over(&self.proxy, now)) {
+                                    break;
+                                }
+                                if self.plan.watch_config && self.config_watch.is_due(self.origin.file().as_deref(), now) {
+                                    let _ = self.reload();
+                                }
+                            }
+                            (wish, _) = self.signals.next(), if steady => match wish {
+                                Wish::Reload => self.obey(Command::Reload, None).await,
+                                Wish::Upgrade => self.obey(Command::Upgrade, None).await,
+                                Wish::ReopenLogs => output::reopen(),
+                                Wish::Quit => {
+                                    self.quit();
+                                    // The workers are yet to take in the clients that wait in the backlog.
+                                    quick_tick.reset();
+                                }
+                                Wish::Finish if self.shutdown.is_none() => self.begin_shutdown(),
+                                Wish::Finish | Wish::Stop => break,
+                            },
+                            Some(outcome) = upgrade => {
+                                let outcome = outcome.unwrap_or_else(|error| Err(error.to_string()));
+                                if let Some(successor) = self.end_upgrade(outcome) {
+                                    self.proxy.workers.release();
+                                    self.bow_out(successor).await;
+                                    self.into_remnant().linger().await;
+                                    return Ok(());
+                                }
+                            }
+                        }
         }
         if self.shutdown.is_none() {
             self.notify_stopping();
@@ -254,9 +212,19 @@ impl App {
         self.signals.forward(successor);
     }
 
+    fn follow_objects(&mut self) {
+        let started = Instant::now();
+        self.apply_objects();
+        self.objects_paid = self.objects_paid.max(started) + started.elapsed() * OBJECTS_SHARE;
+    }
+
+    fn rank_soon(&mut self) {
+        let soon = (Instant::now() + RANK_DELAY).max(self.ranked + RANK_GAP);
+        self.rank_due = Some(self.rank_due.map_or(soon, |due| due.min(soon)));
+    }
+
     fn rank(&mut self) {
         self.rank_due = self.pools.rank(&self.drains);
-        self.ranked = Instant::now();
         self.show_hooks();
         self.proxy.set_doubts(self.pools.has_doubts());
     }
@@ -291,10 +259,10 @@ impl App {
                 &self.edge.sources,
                 &self.memory,
             );
+            self.memory = Arc::new(memory);
             if let Some(state_dir) = &self.state_dir {
-                state_dir.remember(&memory);
+                state_dir.remember(&self.memory);
             }
-            self.memory = memory;
         }
     }
 
@@ -312,4 +280,13 @@ impl App {
             Request::Command(command, reply) => self.obey(command, Some(reply)).await,
         }
     }
+}
+
+/// Holds news back while the planning that is yet to be `paid` for is more than a burst.
+async fn within_share(changed: &Notify, paid: Instant) {
+    let excess = paid.saturating_duration_since(Instant::now() + OBJECTS_BURST);
+    if !excess.is_zero() {
+        sleep(excess).await;
+    }
+    changed.notified().await;
 }

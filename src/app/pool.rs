@@ -1,28 +1,27 @@
 //! One running pool: turns its members into backends, and its backends into tables.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use foldhash::fast::RandomState;
+use foldhash::{HashMap, HashSet, HashSetExt};
+use indexmap::IndexMap;
 use tokio::sync::Notify;
 
+use super::changes;
 use super::drains::Drains;
+use super::lane::Lane;
 use super::loops::OwnListeners;
 use super::peers::Peers;
-use super::placed::{Placed, RAMP_STEPS};
+use super::placed::Placed;
 use crate::admin::status::State;
 use crate::cluster::Link;
 use crate::discovery::Member;
 use crate::health::Checks;
-use crate::plan::{self, Address, Destination, Protocol, Role};
-use crate::pool::{Backend, Balancer, Entry, Layout, Table, Totals};
-
-/// How many members a log line names before it only counts them.
-const NAMED_IN_LOG: usize = 10;
-/// A table's first backends count as healthy for this long while their checks come in, so that
-/// the quickest to pass does not get every client.
-const WARM_UP: Duration = Duration::from_millis(250);
+use crate::plan::{self, Address, Destination, Protocol};
+use crate::pool::{Backend, Balancer, Table, Totals};
 
 pub struct Pool {
     pub plan: plan::Pool,
@@ -34,18 +33,10 @@ pub struct Pool {
     pub swaps: u64,
     /// Of the backends that have gone, so that the pool's totals never fall.
     pub forgotten: Totals,
-    pub backends: BTreeMap<(Protocol, Address), Placed>,
+    /// In the order of their coming, which is also that of their memory: every change walks them all.
+    pub backends: IndexMap<(Protocol, Address), Placed, RandomState>,
     lanes: HashMap<Destination, Lane>,
     peers: Peers,
-}
-
-/// The pool at one destination.
-#[derive(Default)]
-struct Lane {
-    balancer: Arc<Balancer>,
-    /// Each backend's address, and whether its member named the port.
-    backends: Vec<(Address, bool)>,
-    warm: Option<Instant>,
 }
 
 /// What a pool needs from around it to place its members.
@@ -94,6 +85,15 @@ impl Pool {
             .collect()
     }
 
+    /// Those that are in the pool or still have connections, in the order of their addresses.
+    pub fn shown(&self) -> Vec<(Protocol, &Placed)> {
+        let all = self.backends.iter().map(|((protocol, _), placed)| (*protocol, placed));
+        let mut shown: Vec<_> =
+            all.filter(|(_, it)| it.departed.is_none() || it.backend.active() > 0).collect();
+        shown.sort_unstable_by_key(|&(protocol, placed)| (protocol, &placed.backend.address));
+        shown
+    }
+
     pub fn balancer(&self, destination: &Destination) -> Option<Arc<Balancer>> {
         self.lanes.get(destination).map(|lane| lane.balancer.clone())
     }
@@ -102,7 +102,7 @@ impl Pool {
         let is_upstream = self.plan.method.is_some();
         // Of two with one address, as when a fixed member is also a node, the better role stands.
         members.sort_by_key(|member| member.role);
-        let mut addresses = HashSet::new();
+        let mut addresses = HashSet::with_capacity(members.len());
         members.retain(|member| is_upstream || addresses.insert(member.address.clone()));
         let peers = self.peers.enrol(&self.plan, &members);
 
@@ -112,11 +112,8 @@ impl Pool {
         }
         let (mut loops, mut serving) = (BTreeSet::new(), vec![false; members.len()]);
         for (&Destination { protocol, ports }, lane) in &mut self.lanes {
-            if lane.backends.is_empty() {
-                lane.warm = Some(around.now + WARM_UP);
-            }
-            lane.backends.clear();
-            let mut listed = HashSet::new();
+            lane.clear(around.now);
+            let mut listed = HashSet::with_capacity(members.len());
             for ((member, peer), serving) in members.iter().zip(&peers).zip(&mut serving) {
                 let own_port = member.address.port.is_some();
                 let ports = ports.filter(|_| !own_port);
@@ -137,16 +134,16 @@ impl Pool {
                 }
                 *serving = true;
                 let new = || {
-                    Placed::new(
-                        Backend::new(address.clone(), around.alarm.clone()),
-                        member.clone(),
-                        around.now,
-                    )
+                    let backend = Backend::new(address.clone(), around.alarm.clone());
+                    Placed::new(backend, member.clone(), around.now)
                 };
                 let placed = self.backends.entry((protocol, address.clone())).or_insert_with(new);
                 placed.add_peer(peer.as_ref());
                 if listed.insert(placed.backend.id) {
-                    (placed.member, placed.departed) = (member.clone(), None);
+                    if placed.member != *member {
+                        placed.member = member.clone();
+                    }
+                    placed.departed = None;
                     lane.backends.push((address, own_port));
                 }
             }
@@ -159,7 +156,7 @@ impl Pool {
                 Some((it.probe(*protocol, address, self.plan.proxy_protocol)?, it.schedule))
             });
             placed.check = wanted.map(|(probe, schedule)| {
-                around.checks.get(probe, schedule, around.link, placed.check.as_deref())
+                around.checks.get(probe, schedule, around.link, placed.check.take())
             });
         }
 
@@ -168,7 +165,7 @@ impl Pool {
         for (name, reason) in loops.difference(&self.loops) {
             tracing::warn!("pool {}: {name} is left out: {reason}", self.plan.name);
         }
-        self.log_changes(&members);
+        changes::log(&self.plan.name, &self.members, &members);
         (self.members, self.loops) = (members, loops);
     }
 
@@ -193,6 +190,7 @@ impl Pool {
 
         // The backends of the destinations that have nobody sound to move a client to.
         let mut stranded = HashSet::new();
+        let mut sibling = Arc::default();
         for (destination, lane) in &mut self.lanes {
             let find =
                 |address: &Address| self.backends.get(&(destination.protocol, address.clone()));
@@ -212,93 +210,17 @@ impl Pool {
             if layout.sound.iter().all(Vec::is_empty) {
                 stranded.extend(layout.last_resort.iter().flatten().map(|entry| entry.backend.id));
             }
-            if !lane.balancer.table().has(&layout) {
-                lane.balancer.publish(Table::new(&layout));
+            let table = lane.balancer.table();
+            if !table.has(&layout) {
+                lane.balancer.publish(Table::new(&layout, &[table, sibling]));
                 self.swaps += 1;
             }
+            sibling = lane.balancer.table();
         }
         for placed in self.backends.values() {
             let has_alternative = plan.method.is_none() && !stranded.contains(&placed.backend.id);
             placed.backend.set_hold(placed.hold(plan, has_alternative, now));
         }
         due
-    }
-
-    fn log_changes(&self, members: &[Member]) {
-        let listing = |these: &[Member], but_not: &[Member]| {
-            let known: HashSet<_> =
-                but_not.iter().map(|it| (&it.name, &it.address, it.role)).collect();
-            let news: Vec<_> = these
-                .iter()
-                .filter(|it| !known.contains(&(&it.name, &it.address, it.role)))
-                .collect();
-            let mut named: Vec<_> =
-                news.iter().take(NAMED_IN_LOG).map(|member| member.to_string()).collect();
-            if news.len() > NAMED_IN_LOG {
-                named.push(format!("and {} more", news.len() - NAMED_IN_LOG));
-            }
-            named.join(", ")
-        };
-        let changes = [
-            ("added", listing(members, &self.members)),
-            ("removed", listing(&self.members, members)),
-        ];
-        let changes = changes
-            .iter()
-            .filter(|(_, who)| !who.is_empty())
-            .map(|(verb, who)| format!("{verb} {who}; "));
-        let changes: String = changes.collect();
-        if !changes.is_empty() {
-            let backups = members.iter().filter(|member| member.role == Role::Backup).count();
-            tracing::info!(
-                "pool {}: {changes}members: {}, backups: {backups}",
-                self.plan.name,
-                members.len() - backups
-            );
-        }
-    }
-}
-
-impl Lane {
-    /// Each backend, and whether its member named the port.
-    fn placed<'a>(
-        &self,
-        find: impl Fn(&Address) -> Option<&'a Placed>,
-    ) -> impl Iterator<Item = (&'a Placed, bool)> {
-        self.backends
-            .iter()
-            .filter_map(move |(address, own_port)| Some((find(address)?, *own_port)))
-    }
-
-    /// The tiers: healthy members; healthy backups; healthy nodes that are not ready; and, failing
-    /// open, the other members and then the other backups.
-    fn layout<'a>(
-        &self,
-        plan: &plan::Pool,
-        find: impl Fn(&Address) -> Option<&'a Placed>,
-        now: Instant,
-    ) -> Layout {
-        let mut layout = Layout {
-            balance: plan.balance,
-            sound: vec![Vec::new(); 3],
-            last_resort: vec![Vec::new(); 2],
-        };
-        for (placed, own_port) in self.placed(find) {
-            let by_role = usize::from(placed.member.role == Role::Backup);
-            let tier = match placed.state {
-                State::Drained | State::Draining => continue,
-                State::Down | State::Ejected => &mut layout.last_resort[by_role],
-                State::Checking if self.warm.is_none() => &mut layout.last_resort[by_role],
-                _ if placed.member.is_ready() => &mut layout.sound[by_role],
-                _ => &mut layout.sound[2],
-            };
-            tier.push(Entry {
-                backend: placed.backend.clone(),
-                own_port,
-                weight: placed.weight(plan).get() * placed.ramp(plan, now).unwrap_or(RAMP_STEPS),
-                max_active: plan.max_per_backend.unwrap_or(u32::MAX),
-            });
-        }
-        layout
     }
 }

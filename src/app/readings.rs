@@ -16,21 +16,16 @@ impl App {
 }
 
 fn of_pool(pool: &Pool) -> PoolReading {
-    let (ailing, mut totals, mut backends) = (pool.ailing(), pool.forgotten, Vec::new());
-    for ((protocol, _), placed) in &pool.backends {
-        let backend = BackendReading {
-            protocol: *protocol,
-            address: placed.backend.name(),
-            node: placed.member.node.as_ref().map(|node| node.name.clone()),
-            up: placed.state == State::Healthy,
-            active: placed.backend.active(),
-            totals: placed.backend.totals(),
-        };
-        totals += backend.totals;
-        if placed.departed.is_none() || backend.active > 0 {
-            backends.push(backend);
-        }
-    }
+    let (ailing, mut totals) = (pool.ailing(), pool.forgotten);
+    pool.backends.values().for_each(|placed| totals += placed.backend.totals());
+    let backends = pool.shown().into_iter().map(|(protocol, placed)| BackendReading {
+        protocol,
+        address: placed.backend.name(),
+        node: placed.member.node.as_ref().map(|node| node.name.clone()),
+        up: placed.state == State::Healthy,
+        active: placed.backend.active(),
+        totals: placed.backend.totals(),
+    });
     let count = |role| pool.members.iter().filter(|member| member.role == role).count() as u64;
     PoolReading {
         name: pool.plan.name.clone(),
@@ -39,6 +34,6 @@ fn of_pool(pool: &Pool) -> PoolReading {
         healthy: pool.members.iter().filter(|it| !ailing.contains(&it.address)).count() as u64,
         table_swaps: pool.swaps,
         totals,
-        backends,
+        backends: backends.collect(),
     }
 }

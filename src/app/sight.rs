@@ -1,6 +1,6 @@
 //! Shows hooks what the control plane knows.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
@@ -9,15 +9,16 @@ use super::pools::Pools;
 use crate::cluster::objects::{Pod, Service};
 use crate::cluster::{Node, Objects};
 use crate::hooks::{self, Sight, World};
+use crate::plan::Labels;
 
 pub fn world(pools: &Pools) -> World {
-    static NO_LABELS: BTreeMap<String, String> = BTreeMap::new();
+    let no_labels = Labels::default();
     let seen = pools.planned().iter().map(|pool| {
         let ailing = pool.ailing();
         let members = pool.members.iter().map(|member| hooks::Member {
             name: &member.name,
             address: &member.address,
-            labels: member.node.as_ref().map_or(&NO_LABELS, |node| &node.labels),
+            labels: member.node.as_ref().map_or(&no_labels, |node| &node.labels),
             role: member.role,
             healthy: !ailing.contains(&member.address),
         });
@@ -78,7 +79,8 @@ fn describe(
     // By one label of each selector, so that a pod is compared with few services.
     let mut selecting: HashMap<_, Vec<&Service>> = HashMap::new();
     for service in services.values() {
-        if let Some(label) = service.selector.iter().next() {
+        if let Some((key, value)) = service.selector.iter().next() {
+            let label = (key.as_str(), value.as_str());
             selecting.entry((&service.meta.namespace, label)).or_default().push(service);
         }
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::memory::Briefing;
+use super::briefing::Briefing;
 use super::pools::Pools;
 use super::state_dir::StateDir;
 use super::systemd::Systemd;
@@ -117,10 +117,11 @@ impl App {
             discovery: Discovery::new(),
             pools: Pools::new(),
             drains: briefing.memory.drains.clone(),
-            memory: briefing.memory.clone(),
+            memory: briefing.memory.clone().into(),
             memory_is_stale: false,
             rank_due: None,
             ranked: Instant::now(),
+            objects_paid: Instant::now(),
             sockets,
             proxy,
             admin: Admin::new(requester),

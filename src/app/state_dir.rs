@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -22,9 +23,9 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct StateDir {
     pub path: PathBuf,
     pub lock: File,
-    wanted: watch::Sender<Memory>,
+    wanted: watch::Sender<Arc<Memory>>,
     /// What was last tried, and whether it was written.
-    written: watch::Receiver<(Memory, bool)>,
+    written: watch::Receiver<(Arc<Memory>, bool)>,
 }
 
 impl StateDir {
@@ -43,8 +44,8 @@ impl StateDir {
             inherited_lock.map_or_else(create, |lock| Ok(lock.into())).map_err(TryLockError::Error);
         match locked.and_then(|lock| lock.try_lock().map(|()| lock)) {
             Ok(lock) => {
-                let (wanted, to_write) = watch::channel(Memory::default());
-                let (report, written) = watch::channel((Memory::default(), true));
+                let (wanted, to_write) = watch::channel(Arc::default());
+                let (report, written) = watch::channel((Arc::default(), true));
                 tokio::task::spawn_local(keep_written(path.join(STATE_FILE), to_write, report));
                 Ok(Some(Self { path: path.into(), lock, wanted, written }))
             }
@@ -86,7 +87,7 @@ impl StateDir {
     }
 
     /// Has the file written in the background.
-    pub fn remember(&self, memory: &Memory) {
+    pub fn remember(&self, memory: &Arc<Memory>) {
         if *self.wanted.borrow() != *memory {
             self.wanted.send_replace(memory.clone());
         }
@@ -103,8 +104,8 @@ impl StateDir {
 
 async fn keep_written(
     path: PathBuf,
-    mut wanted: watch::Receiver<Memory>,
-    report: watch::Sender<(Memory, bool)>,
+    mut wanted: watch::Receiver<Arc<Memory>>,
+    report: watch::Sender<(Arc<Memory>, bool)>,
 ) {
     let mut failing = false;
     loop {
@@ -113,8 +114,10 @@ async fn keep_written(
             () = tokio::time::sleep(RETRY), if failing => {}
         }
         let memory = wanted.borrow_and_update().clone();
-        let (file, bytes) = (path.clone(), serde_json::to_vec(&memory));
-        let outcome = tokio::task::spawn_blocking(move || replace(&file, &bytes?)).await;
+        let (file, contents) = (path.clone(), memory.clone());
+        let outcome =
+            tokio::task::spawn_blocking(move || replace(&file, &serde_json::to_vec(&*contents)?))
+                .await;
         let outcome = outcome.unwrap_or_else(|error| Err(error.into()));
         if let Err(error) = &outcome {
             metrics::counter!("doorman_state_write_errors_total").increment(1);

@@ -113,10 +113,6 @@ pub fn of_pool(pool: &Pool, discovery: &Discovery) -> PoolStatus {
         role: member.role,
         healthy: !ailing.contains(&member.address),
     });
-    let shown = pool
-        .backends
-        .iter()
-        .filter(|(_, placed)| placed.departed.is_none() || placed.backend.active() > 0);
     PoolStatus {
         name: pool.plan.name.clone(),
         balance: pool.plan.balancing(),
@@ -129,8 +125,10 @@ pub fn of_pool(pool: &Pool, discovery: &Discovery) -> PoolStatus {
             .chain(unmatched)
             .map(|(name, reason)| LeftOut { name, reason })
             .collect(),
-        backends: shown
-            .map(|((protocol, _), placed)| of_backend(pool, *protocol, placed))
+        backends: pool
+            .shown()
+            .into_iter()
+            .map(|(protocol, placed)| of_backend(pool, protocol, placed))
             .collect(),
     }
 }

@@ -3,6 +3,7 @@
 use std::env;
 use std::num::NonZero;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -83,6 +84,10 @@ impl Options {
         })
     }
 
+    pub fn source(&self) -> Result<Arc<Source>, Problem> {
+        self.file().as_deref().map_or_else(|| Ok(config::defaults()), Source::read)
+    }
+
     /// Puts the flags in the place of what the file says, and checks the result.
     pub fn overrule(&self, mut plan: Plan) -> Result<Plan, Problem> {
         if !self.kubeconfig.is_empty() {
@@ -119,7 +124,7 @@ impl Origin for Options {
     fn load(&mut self, running: bool) -> Result<Plan, Problem> {
         // Once a file has been found it stays the config, and its absence is an error.
         self.config = self.file();
-        let source = self.config.as_deref().map_or_else(|| Ok(config::defaults()), Source::read)?;
+        let source = self.source()?;
         if config::is_blank(&source) {
             let path = source.path.display();
             if running {

@@ -1,6 +1,5 @@
 //! A node, cut down to what can change a pool. A heartbeat changes none of it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1 as core;
@@ -9,21 +8,29 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::watch::Watched;
-use crate::plan::{AddressType, Host, Weight};
+use crate::plan::{AddressType, Host, Labels, NodeSelector, Requirement, Weight};
 
 /// The cluster autoscaler's and Karpenter's marks on a node that they are about to delete.
 const LEAVING_TAINTS: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];
 
-#[derive(Debug, Default, PartialEq)]
+/// With `Eq`, two `Arc`s of one node compare equal without a look at it.
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct Node {
     pub name: Arc<str>,
-    pub labels: BTreeMap<String, String>,
+    pub labels: Labels,
     /// Only those that are an IP address or a DNS name.
-    pub addresses: Vec<(AddressType, Host)>,
+    pub addresses: Box<[(AddressType, Host)]>,
     pub weight: Weight,
     pub unschedulable: bool,
     pub ready: bool,
     pub leaving: bool,
+}
+
+impl Node {
+    /// The first of a selector's requirements that it fails.
+    pub fn unmet<'a>(&self, selector: &'a NodeSelector) -> Option<&'a Requirement> {
+        selector.unmet(&self.name, self.unschedulable, &self.labels)
+    }
 }
 
 /// The fields worth parsing; most of a node is its list of images.
@@ -40,7 +47,7 @@ pub struct Wire {
 struct Metadata {
     name: String,
     resource_version: String,
-    labels: BTreeMap<String, String>,
+    labels: Labels,
     annotations: Annotations,
     deletion_timestamp: Option<IgnoredAny>,
 }

@@ -14,6 +14,7 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 use super::watch::Watched;
+use crate::plan::Labels;
 
 /// What the names of all that Doorman reads from or writes into the cluster start with.
 pub const DOMAIN: &str = "doorman.internal/";
@@ -122,7 +123,7 @@ watched!(Ledger, core::ConfigMap, "configmaps");
 #[serde(default, rename_all = "camelCase")]
 pub struct Service {
     pub meta: Meta,
-    pub labels: BTreeMap<String, String>,
+    pub labels: Labels,
     pub r#type: String,
     pub class: Option<String>,
     pub selector: BTreeMap<String, String>,
@@ -174,7 +175,7 @@ impl From<core::Service> for Service {
         let annotated = annotated.map(|ranges| ranges.split(',').map(str::to_owned).collect());
         Self {
             meta: Meta::of(&metadata),
-            labels: metadata.labels.unwrap_or_default(),
+            labels: metadata.labels.unwrap_or_default().into(),
             r#type: spec.type_.unwrap_or_default(),
             class: spec.load_balancer_class,
             selector: spec.selector.unwrap_or_default(),
@@ -320,7 +321,7 @@ impl From<core::ConfigMap> for Ledger {
 pub struct Pod {
     pub name: String,
     pub namespace: String,
-    pub labels: BTreeMap<String, String>,
+    pub labels: Labels,
     pub node: String,
     pub phase: String,
     pub ready: bool,
@@ -332,7 +333,7 @@ impl From<core::Pod> for Pod {
         Self {
             name: metadata.name.unwrap_or_default(),
             namespace: metadata.namespace.unwrap_or_default(),
-            labels: metadata.labels.unwrap_or_default(),
+            labels: metadata.labels.unwrap_or_default().into(),
             node: spec.and_then(|spec| spec.node_name).unwrap_or_default(),
             phase: status.phase.unwrap_or_default(),
             ready: status

@@ -24,7 +24,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::link::{Link, describe};
 
-const PAGE: u32 = 250;
+/// A page is in memory several times over while it is read, and a node is 10 KB or more.
+const PAGE: u32 = 100;
 /// The server ends each watch after this long. One that outlives it by `GRACE` has frozen.
 const CYCLE: Duration = Duration::from_secs(20);
 const GRACE: Duration = Duration::from_secs(5);

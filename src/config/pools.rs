@@ -21,15 +21,10 @@ pub fn lower(
     let At { offset, value: mut entry } = entry;
     let place = source.place(offset);
     let mut pool = Pool {
-        name: entry.name.0.0.as_str().into(),
         nodes: nodes(source, &mut entry, &place)?,
         fixed: fixed(source, std::mem::take(&mut entry.addresses))?,
         family: entry.address_family,
-        destinations: Vec::new(),
-        forwards: Vec::new(),
         balance: entry.balance.unwrap_or_default(),
-        method: None,
-        weighs_by_check: false,
         proxy_protocol: entry.proxy_protocol,
         checking: health::checking(source, &entry.health_check)?,
         ejection: health::ejection(&entry.ejection),
@@ -37,6 +32,7 @@ pub fn lower(
         max_per_backend: count(&entry.max_connections_per_backend),
         drain_timeout: entry.drain_timeout.as_ref().map(|wait| wait.0.0),
         place,
+        ..Pool::empty(entry.name.0.0.as_str().into())
     };
     let incomplete = |lack, hint| {
         Problem::new(format!("pool `{}` has no {lack}", pool.name)).at(&pool.place).hint(hint)

@@ -7,8 +7,7 @@ use std::sync::Arc;
 use super::names::Resolution;
 use crate::cluster::Node;
 use crate::plan::{
-    AddressFamily, AddressType, Host, HostPort, NodeSelector, Nodes, Pool, Requirement, Role,
-    Weight,
+    AddressFamily, AddressType, Host, HostPort, NodeSelector, Nodes, Pool, Role, Weight,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,7 +48,7 @@ impl fmt::Display for Member {
 
 /// Why a node or a fixed address is not in a pool.
 pub enum Reason<'a> {
-    Unmatched(Vec<&'a Requirement>),
+    Unmatched(&'a Nodes, Arc<Node>),
     NoAddress(AddressType, Option<AddressFamily>),
     Resolving,
     Unresolved(String),
@@ -58,9 +57,10 @@ pub enum Reason<'a> {
 impl fmt::Display for Reason<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Unmatched(unmet) => {
-                let unmet: Vec<_> =
-                    unmet.iter().map(|requirement| format!("`{requirement}`")).collect();
+            Self::Unmatched(wanted, node) => {
+                let selectors = wanted.members.iter().chain(&wanted.backups);
+                let unmet = selectors.filter_map(|selector| node.unmet(selector));
+                let unmet: Vec<_> = unmet.map(|requirement| format!("`{requirement}`")).collect();
                 write!(f, "does not match {}", unmet.join(" or "))
             }
             Self::NoAddress(kind, None) => write!(f, "has no {kind} address"),
@@ -162,16 +162,12 @@ pub(super) fn hosts(
     }
 }
 
-pub(super) fn role<'a>(node: &Node, wanted: &'a Nodes) -> Result<Role, Reason<'a>> {
-    let unmet = |selectors: &'a [NodeSelector]| -> Option<Vec<_>> {
-        selectors
-            .iter()
-            .map(|selector| selector.unmet(&node.name, node.unschedulable, &node.labels))
-            .collect()
-    };
-    let Some(as_member) = unmet(&wanted.members) else { return Ok(Role::Member) };
-    let Some(as_backup) = unmet(&wanted.backups) else { return Ok(Role::Backup) };
-    Err(Reason::Unmatched([as_member, as_backup].concat()))
+pub(super) fn role<'a>(node: &Arc<Node>, wanted: &'a Nodes) -> Result<Role, Reason<'a>> {
+    let matches = |selectors: &[NodeSelector]| selectors.iter().any(|it| node.unmet(it).is_none());
+    [(Role::Member, &wanted.members), (Role::Backup, &wanted.backups)]
+        .into_iter()
+        .find_map(|(role, selectors)| matches(selectors).then_some(role))
+        .ok_or_else(|| Reason::Unmatched(wanted, node.clone()))
 }
 
 /// One address, so that a dual-stack node counts once. Its first is its primary family's.

@@ -92,7 +92,7 @@ impl<'a> Roster<'a> {
         };
         let selectors = wanted.members.iter().chain(&wanted.backups);
         for (selector, (role, line)) in selectors.zip(lines(wanted)) {
-            if selector.unmet(&node.name, node.unschedulable, &node.labels).is_none() {
+            if node.unmet(selector).is_none() {
                 self.members.push(Member {
                     name: node.name.clone(),
                     node: Some(node.clone()),

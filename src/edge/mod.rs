@@ -3,6 +3,7 @@
 //! Every instance plans and serves; only the leader writes.
 
 mod book;
+mod events;
 mod hosts;
 mod ingresses;
 mod planner;

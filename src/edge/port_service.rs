@@ -119,7 +119,7 @@ fn errand(question: &Question, plan: &Plan, home: &Home) -> Result<Errand, Answe
         link: watch.link.clone(),
         election: plan.election.clone().unwrap_or_default(),
         ip: *ip,
-        release: controller.labels.get("release").cloned(),
+        release: controller.labels.get("release").map(str::to_owned),
         range: config.range,
         used: theirs.chain(ours).collect(),
         reply: None,

@@ -5,26 +5,22 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{Api, Patch, PatchParams, PostParams};
+use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
-use xxhash_rust::xxh3::xxh3_64;
 
+use super::events::{announce, reminder_period};
 use super::verdict::{Kind, Reason, Verdict};
+use crate::backoff::backoff;
 use crate::cluster::objects::{DOMAIN, Entrance, FINALIZER};
-use crate::cluster::{self, Link, Term, WRITTEN_VERSION, ledger};
+use crate::cluster::{Link, Term, WRITTEN_VERSION, ledger};
 
 const WRITES_AT_ONCE: usize = 8;
 /// A round is cut short after this many objects, so that it never works long from an old view.
 const OBJECTS_PER_ROUND: usize = 64;
 /// How long a write may take to come back through the watch before it is made again.
 const ECHO: Duration = Duration::from_secs(5);
-const MAX_BACKOFF: Duration = Duration::from_secs(60);
-/// The API server forgets an Event after an hour, so a problem that stands is told this often.
-const REMINDER_SECONDS: i64 = 30 * 60;
 
 /// What the cluster should say, and the means to make it so.
 pub struct Orders {
@@ -68,10 +64,6 @@ pub async fn run(mut orders: watch::Receiver<Option<Rc<Orders>>>) {
     }
 }
 
-fn reminder_period() -> i64 {
-    jiff::Timestamp::now().as_second() / REMINDER_SECONDS
-}
-
 impl Orders {
     /// Says whether there is more to do at once.
     async fn carry_out(&self, done: &mut HashMap<String, Done>) -> bool {
@@ -112,7 +104,7 @@ impl Orders {
                         verdict.meta.key()
                     );
                     metrics::counter!("doorman_cluster_errors_total").increment(1);
-                    MAX_BACKOFF.min(Duration::from_millis(250) * 2u32.pow(done.failures.min(10)))
+                    backoff(done.failures - 1)
                 },
                 |()| ECHO,
             );
@@ -163,7 +155,8 @@ impl Orders {
             {
                 let addresses: Vec<_> =
                     verdict.status.iter().map(|entrance| entrance.ip.to_string()).collect();
-                self.announce(
+                announce(
+                    &self.link,
                     verdict,
                     Reason::Serving,
                     &format!("serving at {}", addresses.join(" and ")),
@@ -175,7 +168,7 @@ impl Orders {
         for problem in verdict.problems.iter() {
             if !done.announced.contains(problem) {
                 tracing::warn!("{} {}: {}", verdict.kind, verdict.meta.key(), problem.1);
-                self.announce(verdict, problem.0, &problem.1).await?;
+                announce(&self.link, verdict, problem.0, &problem.1).await?;
                 done.announced.insert(problem.clone());
             }
         }
@@ -230,49 +223,6 @@ impl Orders {
             })
             .await
     }
-
-    /// An Event's name comes from what it says, so a new leader does not say it again.
-    async fn announce(
-        &self,
-        Verdict { kind, meta, .. }: &Verdict,
-        reason: Reason,
-        message: &str,
-    ) -> Result<(), String> {
-        let digest =
-            xxh3_64(format!("{}{reason}{message}{}", meta.uid, reminder_period()).as_bytes());
-        let now = Some(Time(k8s_openapi::jiff::Timestamp::now()));
-        let event = Event {
-            metadata: cluster::written_meta(&format!("doorman.{digest:016x}")),
-            involved_object: ObjectReference {
-                api_version: Some(
-                    if *kind == Kind::Service { "v1" } else { "networking.k8s.io/v1" }.into(),
-                ),
-                kind: Some(kind.to_string()),
-                namespace: Some(meta.namespace.clone()),
-                name: Some(meta.name.clone()),
-                uid: Some(meta.uid.clone()),
-                ..ObjectReference::default()
-            },
-            type_: Some(if reason == Reason::Serving { "Normal" } else { "Warning" }.into()),
-            reason: Some(reason.to_string()),
-            message: Some(message.into()),
-            source: Some(EventSource { component: Some("doorman".into()), host: None }),
-            count: Some(1),
-            first_timestamp: now.clone(),
-            last_timestamp: now,
-            ..Event::default()
-        };
-        self.link
-            .call(async |client| {
-                unless(
-                    409,
-                    Api::namespaced(client, &meta.namespace)
-                        .create(&PostParams::default(), &event)
-                        .await,
-                )
-            })
-            .await
-    }
 }
 
 impl Done {
@@ -296,11 +246,4 @@ fn status_differs(verdict: &Verdict) -> bool {
     is_ours
         && (verdict.has.len() != verdict.status.len()
             || !verdict.has.iter().zip(&verdict.status).all(is_same))
-}
-
-fn unless<T>(code: u16, outcome: kube::Result<T>) -> kube::Result<()> {
-    match outcome {
-        Err(kube::Error::Api(status)) if status.code == code => Ok(()),
-        outcome => outcome.map(drop),
-    }
 }

@@ -27,8 +27,14 @@ pub struct Checks {
     running: HashMap<(Probe, Schedule), Weak<Check>>,
     /// Verdicts that an earlier process had reached, by the text of their probe.
     inherited: HashMap<String, Verdict>,
-    slots: Rc<Semaphore>,
+    shared: Rc<Shared>,
+}
+
+struct Shared {
+    slots: Semaphore,
     alarm: Arc<Notify>,
+    /// Checks are due at whole beats from this.
+    epoch: Instant,
 }
 
 /// Runs for as long as a backend holds it.
@@ -61,8 +67,9 @@ impl Check {
 impl Checks {
     /// `alarm` rings when a backend goes up or down.
     pub fn new(alarm: Arc<Notify>) -> Self {
-        let slots = Rc::new(Semaphore::new(MAX_PROBES_AT_ONCE));
-        Self { running: HashMap::new(), inherited: HashMap::new(), slots, alarm }
+        let shared =
+            Shared { slots: Semaphore::new(MAX_PROBES_AT_ONCE), alarm, epoch: Instant::now() };
+        Self { running: HashMap::new(), inherited: HashMap::new(), shared: Rc::new(shared) }
     }
 
     pub fn inherit(&mut self, verdicts: impl IntoIterator<Item = (String, Verdict)>) {
@@ -79,37 +86,39 @@ impl Checks {
         probe: Probe,
         schedule: Schedule,
         link: Option<&Rc<Link>>,
-        replaces: Option<&Check>,
+        replaces: Option<Rc<Check>>,
+    ) -> Rc<Check> {
+        let check = match replaces {
+            Some(same) if same.probe == probe && same.state.schedule == schedule => same,
+            other => self.find_or_start(probe, schedule, other.map(|check| check.verdict())),
+        };
+        if link.is_some() {
+            check.state.link.replace(link.cloned());
+        }
+        check
+    }
+
+    fn find_or_start(
+        &mut self,
+        probe: Probe,
+        schedule: Schedule,
+        verdict: Option<Verdict>,
     ) -> Rc<Check> {
         let running = self.running.entry((probe.clone(), schedule)).or_default();
         let check = running.upgrade().unwrap_or_else(|| {
-            let inherited = || self.inherited.remove(&probe.to_string());
-            let record = Record::inherited(
-                replaces.map(Check::verdict).or_else(inherited).unwrap_or_default(),
-            );
+            let verdict = verdict.or_else(|| self.inherited.remove(&probe.to_string()));
             let state = Rc::new(State {
                 schedule,
-                record: record.into(),
+                record: Record::inherited(verdict.unwrap_or_default()).into(),
                 stretch: Cell::new(1.0),
                 weight: None.into(),
                 link: None.into(),
             });
-            let task = run(
-                Prober::new(probe.clone()),
-                state.clone(),
-                self.slots.clone(),
-                self.alarm.clone(),
-            );
-            Rc::new(Check {
-                probe,
-                state,
-                _task: AbortOnDropHandle::new(tokio::task::spawn_local(task)),
-            })
+            let task = run(Prober::new(probe.clone()), state.clone(), self.shared.clone());
+            let _task = AbortOnDropHandle::new(tokio::task::spawn_local(task));
+            Rc::new(Check { probe, state, _task })
         });
         *running = Rc::downgrade(&check);
-        if link.is_some() {
-            check.state.link.replace(link.cloned());
-        }
         check
     }
 
@@ -131,12 +140,12 @@ impl Checks {
     }
 }
 
-async fn run(mut prober: Prober, state: Rc<State>, slots: Rc<Semaphore>, alarm: Arc<Notify>) {
+async fn run(mut prober: Prober, state: Rc<State>, shared: Rc<Shared>) {
     let schedule = state.schedule;
     // Checks that start together are spread over a whole interval from their second round on.
     let mut jitter = fastrand::f64();
     loop {
-        let slot = slots.acquire().await;
+        let slot = shared.slots.acquire().await;
         let started = Instant::now();
         let link = state.link.borrow().clone();
         let result = match timeout(schedule.timeout, Box::pin(prober.ask(link))).await {
@@ -152,9 +161,10 @@ async fn run(mut prober: Prober, state: Rc<State>, slots: Rc<Semaphore>, alarm: 
         if result.is_some_and(|result| state.record.borrow_mut().note(result, &schedule))
             || reweighed
         {
-            alarm.notify_one();
+            shared.alarm.notify_one();
         }
-        sleep_until(started + schedule.interval.mul_f64(state.stretch.get() * jitter)).await;
+        let due = started + schedule.interval.mul_f64(state.stretch.get() * jitter);
+        sleep_until(shared.epoch + pacing::on_beat(due - shared.epoch, schedule.interval)).await;
         jitter = 0.9 + fastrand::f64() / 5.0;
     }
 }

@@ -4,11 +4,10 @@ use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper::body::Bytes;
-use hyper::header::{CONNECTION, HOST, USER_AGENT};
-use hyper::{Request, StatusCode};
-use hyper_util::rt::TokioIo;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::header::HOST;
+use hyper::{Request, Response, StatusCode};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
@@ -18,7 +17,7 @@ use tokio_util::either::Either;
 use crate::cluster::Link;
 use crate::plan::{Address, Host, HostPort, Probe, ProbeKind, Protocol, ProxyVersion, Weight};
 use crate::proxy::{ConnectError, header, sharpen};
-use crate::tls;
+use crate::{http, tls};
 
 const WEIGHT_HEADER: &str = "x-load-balancing-endpoint-weight";
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -126,15 +125,9 @@ impl Prober {
             self.probe.address.inet().map_or("localhost".into(), |address| address.to_string());
         let request = Request::get(self.probe.path())
             .header(HOST, self.probe.host.as_deref().unwrap_or(&address))
-            .header(USER_AGENT, "doorman")
-            .header(CONNECTION, "close")
-            .body(Empty::<Bytes>::new())
+            .body(Full::default())
             .map_err(io::Error::other)?;
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream))
-            .await
-            .map_err(io::Error::other)?;
-        let exchange = async move {
-            let response = sender.send_request(request).await?;
+        let read = async |response: Response<Incoming>| {
             let status = response.status();
             self.weight = response
                 .headers()
@@ -142,9 +135,9 @@ impl Prober {
                 .and_then(|value| value.to_str().ok()?.parse().ok());
             // Closing on an unread body would reset the connection, which servers log.
             let _ = Limited::new(response.into_body(), MAX_BODY_BYTES).collect().await;
-            Ok::<_, hyper::Error>(status)
+            status
         };
-        tokio::join!(exchange, connection).0.map_err(io::Error::other)
+        http::exchange(stream, request, read).await.map_err(io::Error::other)
     }
 }
 

@@ -15,7 +15,6 @@ mod world;
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::task::spawn_local;
@@ -31,13 +30,6 @@ use self::condition::Condition;
 use self::render::Template;
 use crate::cluster::Home;
 use crate::plan::{self, Plan, Problem};
-
-const MAX_BACKOFF: Duration = Duration::from_secs(60);
-
-/// How long to wait after so many failures in a row.
-fn backoff(failures: u32) -> Duration {
-    MAX_BACKOFF.min(Duration::from_millis(500) * 2u32.pow(failures.min(10)))
-}
 
 /// Checks a plan's hooks, and notes in it what its triggers need of the cluster.
 pub fn prepare(plan: &mut Plan) -> Result<(), Problem> {

@@ -15,7 +15,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::render::Template;
-use super::{Board, Compiled, World, backoff, command};
+use super::{Board, Compiled, World, command};
+use crate::backoff::backoff;
 
 const KIND: &str = "templates";
 /// A burst of changes is over after this long without one, or in any case after the second.

@@ -12,7 +12,8 @@ use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Board, Compiled, Watched, backoff, command, watched, webhook};
+use super::{Board, Compiled, Watched, command, watched, webhook};
+use crate::backoff::backoff;
 use crate::cluster::{Link, Term};
 use crate::plan::{Change, Enforcement, Hooks, Scale, Trigger};
 

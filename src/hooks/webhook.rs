@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Bytes};
-use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, USER_AGENT};
+use hyper::header::{CONTENT_TYPE, HOST};
 use hyper::{Request, Response, Uri};
-use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use serde_json::Value;
 use tokio::net::TcpStream;
@@ -17,7 +16,7 @@ use tokio_util::either::Either;
 
 use crate::cluster::Link;
 use crate::plan::Host;
-use crate::{dns, tls};
+use crate::{dns, http, tls};
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
@@ -103,12 +102,8 @@ async fn post_directly(url: &Uri, body: Vec<u8>) -> Result<Vec<u8>, Failure> {
     let request = Request::post(path(url))
         .header(HOST, url.authority().map_or(host, |authority| authority.as_str()))
         .header(CONTENT_TYPE, "application/json")
-        .header(USER_AGENT, "doorman")
-        .header(CONNECTION, "close")
         .body(Full::new(Bytes::from(body)))?;
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::join!(async move { answer(sender.send_request(request).await?).await }, connection).0
+    http::exchange(stream, request, answer).await?
 }
 
 async fn answer(response: Response<impl Body<Error: Into<Failure>>>) -> Result<Vec<u8>, Failure> {

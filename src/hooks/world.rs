@@ -1,12 +1,11 @@
 //! The pools, as hooks see them. These names are a public interface.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::plan::{Forward, Host, HostPort, Plan, Protocol, Role};
+use crate::plan::{Forward, Host, HostPort, Labels, Plan, Protocol, Role};
 
 #[derive(Default, PartialEq)]
 pub struct World {
@@ -29,7 +28,7 @@ pub struct Member<'a> {
     pub name: &'a str,
     #[serde(skip)]
     pub address: &'a HostPort,
-    pub labels: &'a BTreeMap<String, String>,
+    pub labels: &'a Labels,
     #[serde(skip)]
     pub role: Role,
     pub healthy: bool,
@@ -83,7 +82,7 @@ impl World {
     /// The plan's pools with one made-up member each, to find mistakes before there are real ones.
     pub fn example(plan: &Plan) -> Self {
         let (address, labels) =
-            (HostPort { host: Host::Ip([192, 0, 2, 1].into()), port: None }, BTreeMap::new());
+            (HostPort { host: Host::Ip([192, 0, 2, 1].into()), port: None }, Labels::default());
         let member = || Member {
             name: "example",
             address: &address,

@@ -9,6 +9,7 @@ mod edge;
 mod health;
 mod hooks;
 mod intake;
+mod labels;
 mod listener;
 mod patterns;
 mod pool;
@@ -36,6 +37,7 @@ pub use edge::{Election, PortService, Services};
 pub use health::{Checking, Ejection, Probe, ProbeKind, Schedule};
 pub use hooks::{Change, Command, Enforcement, Hooks, Scale, Template, Trigger};
 pub use intake::{Intake, Keepalive, KeyLimit, Preread, ProxyHeader, SocketOptions};
+pub use labels::Labels;
 pub use listener::{Bind, Listener, Protocol};
 pub use patterns::{Groups, Pattern, Patterns, group_names};
 pub use pool::{

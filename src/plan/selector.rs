@@ -1,10 +1,12 @@
 //! Node selectors, and kubectl's syntax for label selectors.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 
-use kube::core::{Expression, SelectorExt};
+use kube::core::Expression;
 use serde::Deserialize;
+
+use super::Labels;
 
 const ROLE_PREFIX: &str = "node-role.kubernetes.io/";
 
@@ -40,20 +42,17 @@ pub enum Field {
 
 impl NodeSelector {
     /// The first requirement that a node fails.
-    pub fn unmet(
-        &self,
-        name: &str,
-        unschedulable: bool,
-        labels: &BTreeMap<String, String>,
-    ) -> Option<&Requirement> {
+    pub fn unmet(&self, name: &str, unschedulable: bool, labels: &Labels) -> Option<&Requirement> {
         self.0.iter().find(|requirement| match requirement {
-            Requirement::Label(expression) => !expression.matches(labels),
+            Requirement::Label(expression) => !labels.meet(expression),
             Requirement::Field { field: Field::Name, value, negate } => (value == name) == *negate,
             Requirement::Field { field: Field::Unschedulable, value, negate } => {
                 ((value == "true") == unschedulable) == *negate
             }
             Requirement::Role { roles, negate } => {
-                let held = labels.iter().filter(|(_, value)| !value.eq_ignore_ascii_case("false"));
+                let held = labels
+                    .starting_with(ROLE_PREFIX)
+                    .filter(|(_, value)| !value.eq_ignore_ascii_case("false"));
                 let mut held = held.filter_map(|(key, _)| key.strip_prefix(ROLE_PREFIX));
                 held.any(|role| roles.iter().any(|wanted| wanted == role)) == *negate
             }
@@ -157,12 +156,14 @@ impl fmt::Display for NodeSelector {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
 
     fn matches(selector: &str, labels: &[(&str, &str)]) -> bool {
         let labels = labels.iter().map(|(key, value)| (key.to_string(), value.to_string()));
         let selector = NodeSelector(Requirement::parse_labels(selector).unwrap());
-        selector.unmet("node", false, &labels.collect()).is_none()
+        selector.unmet("node", false, &labels.collect::<BTreeMap<_, _>>().into()).is_none()
     }
 
     #[test]

@@ -36,11 +36,13 @@ pub fn maglev(names: &[String], schedule: &[u32]) -> Box<[u32]> {
     let mut preferences: Vec<_> = names.iter().map(preference).collect();
     let mut slots = vec![u32::MAX; MAGLEV_SLOTS];
     for &index in schedule.iter().cycle().take(MAGLEV_SLOTS) {
-        let (slot, stride) = &mut preferences[index as usize];
-        while slots[*slot] != u32::MAX {
-            *slot = (*slot + *stride) % MAGLEV_SLOTS;
+        let (mut slot, stride) = preferences[index as usize];
+        while slots[slot] != u32::MAX {
+            // Nearly all of the cost is this search, so it does without a division.
+            slot += stride;
+            slot -= if slot >= MAGLEV_SLOTS { MAGLEV_SLOTS } else { 0 };
         }
-        slots[*slot] = index;
+        (slots[slot], preferences[index as usize].0) = (index, slot);
     }
     slots.into()
 }

@@ -51,12 +51,20 @@ impl Entry {
     }
 
     /// Leaves out a route's port, so that a client reaches one node on all of a pool's ports.
-    fn hash_name(&self) -> String {
+    fn hash_name(&self) -> HashName {
         match self.backend.address.ip() {
-            Some(ip) if !self.own_port => ip.to_string(),
-            _ => self.backend.address.to_string(),
+            Some(ip) if !self.own_port => HashName::Ip(ip),
+            _ => HashName::Address(self.backend.address.clone()),
         }
     }
+}
+
+#[derive(PartialEq, strum::Display)]
+enum HashName {
+    #[strum(transparent)]
+    Ip(IpAddr),
+    #[strum(transparent)]
+    Address(Address),
 }
 
 /// What a table is made from.
@@ -103,21 +111,19 @@ impl From<Upstream> for Table {
 struct Tier {
     sound: bool,
     entries: Vec<Entry>,
-    order: Box<[u32]>,
+    order: Arc<[u32]>,
 }
 
 impl Table {
-    pub fn new(layout: &Layout) -> Self {
+    /// The first tier's order is the costly part, and is taken from one of `others` if it can be:
+    /// the table before this one, or the same pool's at another port.
+    pub fn new(layout: &Layout, others: &[Arc<Self>]) -> Self {
         let tiers = layout.tiers().enumerate().map(|(rank, (sound, entries))| {
-            let weights: Vec<_> = entries.iter().map(|entry| entry.weight).collect();
-            let mut order = order::schedule(&weights);
             // Lower tiers see only retries, which need not be worth a 256 KiB table each.
-            if layout.balance == Balance::SourceHash && rank == 0 {
-                order = order::maglev(
-                    &entries.iter().map(Entry::hash_name).collect::<Vec<_>>(),
-                    &order,
-                );
-            }
+            let hashes = layout.balance == Balance::SourceHash && rank == 0;
+            let alike = others.iter().filter(|other| rank == 0 && other.balance == layout.balance);
+            let known = alike.filter_map(|other| other.tiers.first()).find(|it| it.orders(entries));
+            let order = known.map_or_else(|| order_of(entries, hashes), |tier| tier.order.clone());
             Tier { sound, entries: entries.clone(), order }
         });
         Self { balance: layout.balance, tiers: tiers.collect(), upstream: None }
@@ -180,6 +186,16 @@ impl Table {
     }
 }
 
+fn order_of(entries: &[Entry], hashes: bool) -> Arc<[u32]> {
+    let weights: Vec<_> = entries.iter().map(|entry| entry.weight).collect();
+    let schedule = order::schedule(&weights);
+    if !hashes {
+        return schedule.into();
+    }
+    let names: Vec<_> = entries.iter().map(|entry| entry.hash_name().to_string()).collect();
+    order::maglev(&names, &schedule).into()
+}
+
 fn hash(client: IpAddr) -> usize {
     match client {
         IpAddr::V4(ip) => xxh3_64(&ip.octets()) as usize,
@@ -188,6 +204,13 @@ fn hash(client: IpAddr) -> usize {
 }
 
 impl Tier {
+    /// Whether its order is that of `entries` too.
+    fn orders(&self, entries: &[Entry]) -> bool {
+        let key = |entry: &Entry| (entry.weight, entry.hash_name());
+        self.entries.len() == entries.len()
+            && self.entries.iter().map(key).eq(entries.iter().map(key))
+    }
+
     fn choose(
         &self,
         balance: Balance,

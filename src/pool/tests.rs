@@ -20,11 +20,12 @@ fn entries(weights: &[u32]) -> Vec<Entry> {
 fn balancer(balance: Balance, tiers: &[&[Entry]]) -> Balancer {
     fastrand::seed(1);
     let balancer = Balancer::default();
-    balancer.publish(Table::new(&Layout {
+    let layout = Layout {
         balance,
         sound: tiers.iter().map(|tier| tier.to_vec()).collect(),
         last_resort: Vec::new(),
-    }));
+    };
+    balancer.publish(Table::new(&layout, &[]));
     balancer
 }
 
@@ -109,4 +110,21 @@ fn an_ejected_backend_gets_one_trial_and_everything_when_it_is_the_last() {
     assert_eq!(share(), 1);
     sick.gate.note_success();
     assert_eq!(share(), 5);
+}
+
+#[test]
+fn a_table_picks_alike_whichever_others_it_could_take_its_order_from() {
+    let layouts = METHODS.into_iter().flat_map(|balance| {
+        let all = entries(&[1, 1, 1, 1]);
+        [all[..3].to_vec(), all[1..].to_vec(), entries(&[1, 5, 1]), entries(&[1, 1, 1])]
+            .map(|tier| Layout { balance, sound: vec![tier], last_resort: Vec::new() })
+    });
+    let layouts: Vec<_> = layouts.collect();
+    let others: Vec<_> = layouts.iter().map(|layout| Arc::new(Table::new(layout, &[]))).collect();
+    let turns = |table: &Table| -> Vec<_> {
+        (0..200).map(|turn| table.in_turn(turn).unwrap().backend.id).collect()
+    };
+    for (layout, fresh) in layouts.iter().zip(&others) {
+        assert_eq!(turns(&Table::new(layout, &others)), turns(fresh));
+    }
 }

@@ -213,3 +213,13 @@ fn one_config_means_the_same_however_it_is_spelled() {
         assert_eq!(plan(&check(text).success()), plan(&expected), "with {spelling}");
     }
 }
+
+#[test]
+fn check_says_that_an_empty_file_means_the_defaults() {
+    isolate();
+    for blank in ["", "\u{feff}\r\n", "---\n# nodePools: []\n"] {
+        let outcome = check(blank);
+        assert!(outcome.stderr.contains("is empty, so the defaults apply"), "{outcome:?}");
+        outcome.success();
+    }
+}

@@ -7,6 +7,7 @@ mod harness;
 
 mod access_log;
 mod admin;
+mod architecture;
 mod balancing;
 mod commands;
 mod composites;

@@ -14,8 +14,9 @@ use super::kinds::{Kind, Kinds};
 use super::object::Object;
 use super::sync::{self, Child, Family, Report, Seen};
 use super::writes::Error;
+use crate::backoff::backoff;
 use crate::cluster::Term;
-use crate::hooks::{Board, World, backoff};
+use crate::hooks::{Board, World};
 use crate::plan::Composite;
 
 const SYNCS_AT_ONCE: usize = 16;

@@ -1,0 +1,36 @@
+//! Logs who has joined a pool, and who has left.
+
+use foldhash::HashSet;
+
+use crate::discovery::Member;
+use crate::plan::Role;
+
+/// How many members a line names before it only counts them.
+const NAMED: usize = 10;
+
+pub fn log(pool: &str, before: &[Member], after: &[Member]) {
+    // Usually all but one are the same, and in the same order.
+    let head = before.iter().zip(after).take_while(|(a, b)| a == b).count();
+    let (old, new) = (&before[head..], &after[head..]);
+    let tail = old.iter().rev().zip(new.iter().rev()).take_while(|(a, b)| a == b).count();
+    let (old, new) = (&old[..old.len() - tail], &new[..new.len() - tail]);
+    let changes = [("added", news(new, old)), ("removed", news(old, new))];
+    let changes = changes.iter().filter(|(_, who)| !who.is_empty());
+    let changes: String = changes.map(|(verb, who)| format!("{verb} {who}; ")).collect();
+    if !changes.is_empty() {
+        let backups = after.iter().filter(|member| member.role == Role::Backup).count();
+        let members = after.len() - backups;
+        tracing::info!("pool {pool}: {changes}members: {members}, backups: {backups}");
+    }
+}
+
+fn news(these: &[Member], but_not: &[Member]) -> String {
+    let known: HashSet<_> = but_not.iter().map(|it| (&it.name, &it.address, it.role)).collect();
+    let news: Vec<_> =
+        these.iter().filter(|it| !known.contains(&(&it.name, &it.address, it.role))).collect();
+    let mut named: Vec<_> = news.iter().take(NAMED).map(|member| member.to_string()).collect();
+    if news.len() > NAMED {
+        named.push(format!("and {} more", news.len() - NAMED));
+    }
+    named.join(", ")
+}

@@ -1,0 +1,22 @@
+//! One HTTP request on a stream of its own, as checks and webhooks make them.
+
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{CONNECTION, HeaderValue, USER_AGENT};
+use hyper::{Request, Response};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+/// The response's body can be read only within `read`, while the stream is being driven.
+pub async fn exchange<T>(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    mut request: Request<Full<Bytes>>,
+    read: impl AsyncFnOnce(Response<Incoming>) -> T,
+) -> hyper::Result<T> {
+    request.headers_mut().insert(USER_AGENT, HeaderValue::from_static("doorman"));
+    request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let exchange = async move { Ok(read(sender.send_request(request).await?).await) };
+    tokio::join!(exchange, connection).0
+}
