@@ -13,10 +13,14 @@ const REST: Duration = Duration::from_micros(50);
 const LEAST_RATE: f64 = 60_000.0;
 /// Of the rate without rests.
 const LEAST_SHARE: f64 = 0.9;
+/// Rates wander, so the share may be missed by this many windows' worth of datagrams in all.
+const SLACK: f64 = 0.5;
 /// Rates are compared over this long.
 const WINDOW: Duration = Duration::from_millis(2);
 /// The rate without rests is measured again after this many windows.
 const WINDOWS_PER_SPELL: u32 = 128;
+/// A spell that ends before this many windows has done harm from its start.
+const SHORT_SPELL: u32 = 16;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
 pub struct Gathering {
@@ -25,20 +29,20 @@ pub struct Gathering {
     datagrams: usize,
     turns: usize,
     state: State,
-    /// Doubles with each spell that slows traffic from its start.
+    /// Doubles with each short spell in a row.
     backoff: Duration,
 }
 
 #[derive(Clone, Copy)]
 enum State {
     Eager { until: Instant },
-    Gathering { eager_rate: f64, windows: u32 },
+    Gathering { eager_rate: f64, windows: u32, slack: f64 },
 }
 
 impl Gathering {
     pub fn new(now: Instant) -> Self {
         let state = State::Eager { until: now };
-        Self { since: now, datagrams: 0, turns: 0, state, backoff: WINDOW }
+        Self { since: now, datagrams: 0, turns: 0, state, backoff: Duration::ZERO }
     }
 
     /// Takes in a turn's datagrams, and says how long to leave the next ones unread.
@@ -58,19 +62,19 @@ impl Gathering {
         let overlap = self.datagrams > self.turns + self.turns / 8;
         match self.state {
             State::Eager { until } if until <= now && rate >= LEAST_RATE && overlap => {
-                State::Gathering { eager_rate: rate, windows: 0 }
+                State::Gathering { eager_rate: rate, windows: 0, slack: SLACK }
             }
             eager @ State::Eager { .. } => eager,
-            State::Gathering { eager_rate, windows: 0 } if rate < eager_rate * LEAST_SHARE => {
-                self.backoff = LONGEST_BACKOFF.min(self.backoff * 2);
-                State::Eager { until: now + self.backoff }
-            }
-            State::Gathering { eager_rate, windows } => {
-                self.backoff = WINDOW;
-                match rate >= eager_rate * LEAST_SHARE && windows < WINDOWS_PER_SPELL {
-                    true => State::Gathering { eager_rate, windows: windows + 1 },
-                    false => State::Eager { until: now },
+            State::Gathering { eager_rate, windows, slack } => {
+                let slack = SLACK.min(slack + rate / eager_rate - LEAST_SHARE);
+                if slack >= 0.0 && windows < WINDOWS_PER_SPELL {
+                    return State::Gathering { eager_rate, windows: windows + 1, slack };
                 }
+                self.backoff = match windows {
+                    ..SHORT_SPELL => (self.backoff * 2).clamp(WINDOW, LONGEST_BACKOFF),
+                    _ => Duration::ZERO,
+                };
+                State::Eager { until: now + self.backoff }
             }
         }
     }
@@ -97,6 +101,13 @@ mod tests {
     #[test]
     fn a_flood_is_gathered() {
         assert!(share_resting(|rests| if rests { (100, 20) } else { (10, 2) }) > 0.98);
+    }
+
+    #[test]
+    fn a_rate_that_wanders_does_not_end_the_gathering() {
+        fastrand::seed(1);
+        let turn = |rests| if rests { (400, fastrand::usize(40..=120)) } else { (10, 2) };
+        assert!(share_resting(turn) > 0.95);
     }
 
     #[test]
