@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use crate::figures::quantile;
 use crate::fleet;
-use crate::harness::{pool, tcp};
+use crate::harness::{Doorman, pool, tcp};
 use crate::subject::{self, cpu_milliseconds, idle_percent, milliseconds, peak_megabytes};
 use crate::table::{self, Column};
 
 const LISTENERS: [u16; 2] = [200, 2000];
 const CONNECTIONS: [u16; 2] = [900, 9000];
+const UPGRADES: usize = 11;
 const IDLE: Duration = Duration::from_secs(10);
 const NODES: &str = "addresses: [10.128.0.1, 10.128.0.2, 10.128.0.3]";
 
@@ -41,7 +43,7 @@ pub fn idle_connections() {
 }
 
 fn hold(count: u16) -> Column {
-    let doorman = subject::setup().config(&pool(&format!("{NODES}\ntcpPorts: [80]"))).start();
+    let mut doorman = subject::setup().config(&pool(&format!("{NODES}\ntcpPorts: [80]"))).start();
     tcp::who("127.0.0.1:80");
     let (before, mut streams) = (doorman.resident_bytes(), Vec::new());
     let opening = cpu_milliseconds(&doorman, || {
@@ -54,10 +56,18 @@ fn hold(count: u16) -> Column {
     });
     let idle = idle_percent(&doorman, IDLE);
     let added = doorman.resident_bytes() - before;
+    let pauses: Vec<_> = (0..UPGRADES).map(|_| upgrade(&mut doorman)).collect();
     assert!(streams.iter().all(tcp::is_served), "an idle connection no longer works");
     vec![
         ("CPU to open them, ms", opening),
         ("Idle, % of a core", idle),
         ("Memory added, MB", added as f64 / 1e6),
+        ("Pause at an upgrade, median, ms", quantile(&pauses, 0.5)),
     ]
+}
+
+/// The milliseconds for which Doorman says that traffic paused.
+fn upgrade(doorman: &mut Doorman) -> f64 {
+    let report = doorman.try_upgrade().success();
+    report.split_whitespace().nth_back(1).and_then(|ms| ms.parse().ok()).expect(&report)
 }

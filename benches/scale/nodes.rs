@@ -13,6 +13,7 @@ use crate::table::{self, Column};
 
 const SIZES: [u16; 2] = [500, 5000];
 const WRITES: usize = 200;
+const SCRAPES: usize = 11;
 const BETWEEN_WRITES: Duration = Duration::from_millis(100);
 /// As long as one round of checks takes at 5,000 nodes, and one cycle of the watch.
 const IDLE: Duration = Duration::from_secs(20);
@@ -49,6 +50,12 @@ fn follow(cluster: &Cluster, size: u16) -> Column {
     let peak = peak_megabytes(&doorman);
     // Last, since a scrape of every backend takes memory of its own.
     doorman.wait_for_healthy("worker", size.into());
+    let scrape = |_| {
+        let start = Instant::now();
+        assert_eq!(doorman.admin_status("/metrics"), 200);
+        milliseconds(start.elapsed())
+    };
+    let scrapes: Vec<_> = (0..SCRAPES).map(scrape).collect();
 
     let (from_request, from_answer): (Vec<_>, Vec<_>) = delays.into_iter().unzip();
     vec![
@@ -61,6 +68,7 @@ fn follow(cluster: &Cluster, size: u16) -> Column {
         ("Heartbeats a second meanwhile", heartbeats),
         ("Most memory resident, MB", peak),
         ("The same, once `/metrics` is scraped", peak_megabytes(&doorman)),
+        ("A scrape, median, ms", quantile(&scrapes, 0.5)),
     ]
 }
 

@@ -30,7 +30,7 @@ const TICK: Duration = Duration::from_secs(1);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// From a backlog, which at one a turn would only grow while the turns are long.
 const ACCEPTS_PER_TURN: usize = 16;
-/// The kernel's default of 50 µs would double a rest.
+/// The kernel's default of 50 µs would lengthen a rest by half.
 const TIMER_SLACK_NANOS: u64 = 1000;
 
 pub fn spawn(index: usize, commons: Arc<Commons>) -> io::Result<Remote> {

@@ -7,9 +7,9 @@
 
 use std::time::{Duration, Instant};
 
-/// Measured from 25 to 200 µs: the saving is flat, and from 100 µs on throughput falls.
-const REST: Duration = Duration::from_micros(50);
-/// Below this many datagrams a second, a rest gathers fewer than three.
+/// Measured from 25 to 300 µs: past this the saving is flat, and from 200 µs throughput falls.
+const REST: Duration = Duration::from_micros(100);
+/// Below this many datagrams a second, a rest gathers fewer than six.
 const LEAST_RATE: f64 = 60_000.0;
 /// Of the rate without rests.
 const LEAST_SHARE: f64 = 0.9;
@@ -21,6 +21,7 @@ const WINDOW: Duration = Duration::from_millis(2);
 const WINDOWS_PER_SPELL: u32 = 128;
 /// A spell that ends before this many windows has done harm from its start.
 const SHORT_SPELL: u32 = 16;
+const FIRST_BACKOFF: Duration = Duration::from_millis(8);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
 pub struct Gathering {
@@ -29,7 +30,7 @@ pub struct Gathering {
     datagrams: usize,
     turns: usize,
     state: State,
-    /// Doubles with each short spell in a row.
+    /// Grows with each short spell in a row.
     backoff: Duration,
 }
 
@@ -71,7 +72,7 @@ impl Gathering {
                     return State::Gathering { eager_rate, windows: windows + 1, slack };
                 }
                 self.backoff = match windows {
-                    ..SHORT_SPELL => (self.backoff * 2).clamp(WINDOW, LONGEST_BACKOFF),
+                    ..SHORT_SPELL => (self.backoff * 4).clamp(FIRST_BACKOFF, LONGEST_BACKOFF),
                     _ => Duration::ZERO,
                 };
                 State::Eager { until: now + self.backoff }
