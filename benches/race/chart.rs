@@ -2,11 +2,11 @@
 
 use crate::report::Lead;
 
-const WIDTH: usize = 760;
+const WIDTH: usize = 800;
 const ROW: usize = 24;
 const TOP: usize = 44;
 /// Where the bars begin, and how long one is for a ratio of 1.
-const LEFT: f64 = 220.0;
+const LEFT: f64 = 250.0;
 const UNIT: f64 = 200.0;
 /// A longer bar is cut short.
 const MOST: f64 = 2.0;

@@ -16,12 +16,15 @@ const NODES: &str = "addresses: [10.128.0.1, 10.128.0.2, 10.128.0.3]";
 
 pub fn listeners() {
     fleet::serve(&[80]);
-    table::print("Listeners, each with its own pool", LISTENERS, LISTENERS.map(listen));
+    table::print("Listeners, each with a pool and a backend", LISTENERS, LISTENERS.map(listen));
 }
 
 fn listen(count: u16) -> Column {
-    let pool = |n| {
-        format!("- {{name: pool-{n}, {NODES}, tcpPorts: [{{src: {}, dest: 80}}]}}\n", 10_000 + n)
+    let pool = |n: u16| {
+        let (address, port) = (format!("10.128.{}.{}", n / 250, n % 250 + 1), 10_000 + n);
+        format!(
+            "- {{name: pool-{n}, addresses: [{address}], tcpPorts: [{{src: {port}, dest: 80}}]}}\n"
+        )
     };
     let config = format!("nodePools:\n{}", (0..count).map(pool).collect::<String>());
     let doorman = subject::setup().config(&config).start();
@@ -62,7 +65,7 @@ fn hold(count: u16) -> Column {
         ("CPU to open them, ms", opening),
         ("Idle, % of a core", idle),
         ("Memory added, MB", added as f64 / 1e6),
-        ("Pause at an upgrade, median, ms", quantile(&pauses, 0.5)),
+        ("Pause that an upgrade reports, median, ms", quantile(&pauses, 0.5)),
     ]
 }
 

@@ -29,10 +29,12 @@ pub fn run() {
     println!("|---|---|---|---|");
     let cores = Cores::claim().unwrap();
     for method in METHODS {
-        let entrants = [(8001, "example.com/number in (0,1,2)"), (8002, "example.com/number")];
+        let entrants = [(8191, "example.com/number in (0,1,2)"), (8190, "example.com/number")];
         let entrants = entrants.map(|(port, labels)| {
             (port, cores.start_proxy(|| start(cluster, method, port, labels)).unwrap())
         });
+        // The second has the usual admin address.
+        entrants[1].1.wait_for_healthy("web", NODES.into());
         let round = |round: usize| {
             let mut rates = [0.0; 2];
             for turn in [round % 2, 1 - round % 2] {

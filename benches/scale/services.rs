@@ -43,7 +43,7 @@ fn serve(size: u16) -> Column {
     vec![
         ("From creating one more to its carrying traffic, median, ms", quantile(&traffic, 0.5)),
         ("The same, worst", quantile(&traffic, 1.0)),
-        ("To its status, median, ms", quantile(&status, 0.5)),
+        ("To its status, polled every 20 ms, median, ms", quantile(&status, 0.5)),
         ("From a cold start to every status, s", adopted.as_secs_f64()),
         ("Most memory resident, MB", peak_megabytes(&doorman)),
     ]

@@ -57,13 +57,16 @@ pub fn registry() -> PrometheusHandle {
     handle
 }
 
-pub fn render(registry: &PrometheusHandle, Readings { status, pools }: &Readings) -> String {
+pub fn render(
+    registry: &PrometheusHandle,
+    Readings { status, pools }: Readings,
+) -> impl Iterator<Item = String> + use<> {
     let mut out = Exposition::after(registry.render());
     process::render(&mut out);
     out.family("doorman_ready", Kind::Gauge, "1 while /readyz answers 200.");
     out.sample("", u8::from(status.ready));
-    listeners(&mut out, status);
-    pools::render(&mut out, pools);
+    listeners(&mut out, &status);
+    pools::render(&mut out, &pools);
     out.family(
         "doorman_cluster_view_age_seconds",
         Kind::Gauge,
@@ -94,7 +97,7 @@ pub fn render(registry: &PrometheusHandle, Readings { status, pools }: &Readings
     }
     out.family("doorman_hook_ok", Kind::Gauge, "1 if the hook's last run succeeded.");
     hooks.for_each(|(labels, hook)| out.sample(labels, u8::from(hook.ok)));
-    out.finish()
+    [out.finish()].into_iter().chain(pools::render_backends(pools))
 }
 
 type Labelled<'a> = (String, &'a Stats);

@@ -18,7 +18,7 @@ use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::http::{Response, respond, text};
+use self::http::{Response, in_pieces, respond, text};
 use self::metrics::Readings;
 use self::status::Status;
 use crate::edge::Question;
@@ -27,6 +27,7 @@ use crate::proxy::Sockets;
 
 /// Its callers come in bursts, and each waits for a write to the cluster.
 const PORT_SERVICE_CONNECTIONS: usize = 512;
+const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// What the admin server asks of the control plane.
 pub enum Request {
@@ -116,15 +117,17 @@ impl Routes {
             "/readyz" if health && self.ready.get() => text(StatusCode::OK, "ok\n"),
             "/readyz" if health => text(StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
             "/metrics" if metrics => {
-                let render = |readings: &Readings| metrics::render(&self.registry, readings);
-                self.render(Request::Metrics, "text/plain; version=0.0.4; charset=utf-8", render)
-                    .await
+                let render = |readings| {
+                    in_pieces(PROMETHEUS_TEXT, metrics::render(&self.registry, readings))
+                };
+                self.ask(Request::Metrics, render).await
             }
             "/api/status" if scope == AdminScope::Everything => {
-                self.render(Request::Status, "application/json", |status| {
-                    serde_json::to_string(status).unwrap_or_default()
-                })
-                .await
+                let render = |status| {
+                    let json = serde_json::to_string(&status).unwrap_or_default();
+                    respond(StatusCode::OK, "application/json", json)
+                };
+                self.ask(Request::Status, render).await
             }
             _ => text(StatusCode::NOT_FOUND, "not found; try /healthz, /readyz or /metrics\n"),
         }
@@ -159,16 +162,15 @@ impl Routes {
         response
     }
 
-    async fn render<T>(
+    async fn ask<T>(
         &self,
         request: fn(oneshot::Sender<T>) -> Request,
-        content_type: &'static str,
-        render: impl FnOnce(&T) -> String,
+        render: impl FnOnce(T) -> Response,
     ) -> Response {
         let (reply, answer) = oneshot::channel();
         let _ = self.requests.send(request(reply)).await;
         match answer.await {
-            Ok(answer) => respond(StatusCode::OK, content_type, render(&answer)),
+            Ok(answer) => render(answer),
             Err(_) => text(StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
         }
     }

@@ -137,48 +137,48 @@ impl App {
                 OptionFuture::from(self.upgrade.as_mut().map(|upgrade| &mut upgrade.handover));
             let ping_due = OptionFuture::from(self.systemd.pings.as_mut().map(Interval::tick));
             tokio::select! {
-                            () = changed.notified() => self.refresh(),
-            () = objects_due, if steady => self.follow_objects(),
-                            () = alarm.notified() => self.rank_soon(),
-                            Some(()) = rank_due => {
-                                self.rank();
-                                self.ranked = Instant::now();
-                            }
-                            Some(()) = OptionFuture::from(self.hooks.triggers_due().map(sleep_until)) => self.look_at_triggers(),
-                            Some(request) = self.requests.recv() => self.answer(request).await,
-                            _ = tick.tick() => self.tick(),
-                            Some(_) = ping_due => self.ping_watchdog(),
-                            _ = quick_tick.tick(), if steady && (self.plan.watch_config || self.shutdown.is_some()) => {
-                                let now = Instant::now();
-                                if self.shutdown.as_mut().is_some_and(|shutdown| shutdown.is_over(&self.proxy, now)) {
-                                    break;
-                                }
-                                if self.plan.watch_config && self.config_watch.is_due(self.origin.file().as_deref(), now) {
-                                    let _ = self.reload();
-                                }
-                            }
-                            (wish, _) = self.signals.next(), if steady => match wish {
-                                Wish::Reload => self.obey(Command::Reload, None).await,
-                                Wish::Upgrade => self.obey(Command::Upgrade, None).await,
-                                Wish::ReopenLogs => output::reopen(),
-                                Wish::Quit => {
-                                    self.quit();
-                                    // The workers are yet to take in the clients that wait in the backlog.
-                                    quick_tick.reset();
-                                }
-                                Wish::Finish if self.shutdown.is_none() => self.begin_shutdown(),
-                                Wish::Finish | Wish::Stop => break,
-                            },
-                            Some(outcome) = upgrade => {
-                                let outcome = outcome.unwrap_or_else(|error| Err(error.to_string()));
-                                if let Some(successor) = self.end_upgrade(outcome) {
-                                    self.proxy.workers.release();
-                                    self.bow_out(successor).await;
-                                    self.into_remnant().linger().await;
-                                    return Ok(());
-                                }
-                            }
-                        }
+                () = changed.notified() => self.refresh(),
+                () = objects_due, if steady => self.follow_objects(),
+                () = alarm.notified() => self.rank_soon(),
+                Some(()) = rank_due => {
+                    self.rank();
+                    self.ranked = Instant::now();
+                }
+                Some(()) = OptionFuture::from(self.hooks.triggers_due().map(sleep_until)) => self.look_at_triggers(),
+                Some(request) = self.requests.recv() => self.answer(request).await,
+                _ = tick.tick() => self.tick(),
+                Some(_) = ping_due => self.ping_watchdog(),
+                _ = quick_tick.tick(), if steady && (self.plan.watch_config || self.shutdown.is_some()) => {
+                    let now = Instant::now();
+                    if self.shutdown.as_mut().is_some_and(|shutdown| shutdown.is_over(&self.proxy, now)) {
+                        break;
+                    }
+                    if self.plan.watch_config && self.config_watch.is_due(self.origin.file().as_deref(), now) {
+                        let _ = self.reload();
+                    }
+                }
+                (wish, _) = self.signals.next(), if steady => match wish {
+                    Wish::Reload => self.obey(Command::Reload, None).await,
+                    Wish::Upgrade => self.obey(Command::Upgrade, None).await,
+                    Wish::ReopenLogs => output::reopen(),
+                    Wish::Quit => {
+                        self.quit();
+                        // The workers are yet to take in the clients that wait in the backlog.
+                        quick_tick.reset();
+                    }
+                    Wish::Finish if self.shutdown.is_none() => self.begin_shutdown(),
+                    Wish::Finish | Wish::Stop => break,
+                },
+                Some(outcome) = upgrade => {
+                    let outcome = outcome.unwrap_or_else(|error| Err(error.to_string()));
+                    if let Some(successor) = self.end_upgrade(outcome) {
+                        self.proxy.workers.release();
+                        self.bow_out(successor).await;
+                        self.into_remnant().linger().await;
+                        return Ok(());
+                    }
+                }
+            }
         }
         if self.shutdown.is_none() {
             self.notify_stopping();

@@ -96,7 +96,7 @@ impl Peer {
         match (state, self.member.role) {
             (State::Drained | State::Draining | State::Down, _) => Standing::Out,
             _ if self.line.down => Standing::Out,
-            _ if !self.member.is_ready() => Standing::Spare,
+            _ if !self.member.is_ready() => Standing::NotReady,
             (_, Role::Member) => Standing::Primary,
             (_, Role::Backup) => Standing::Backup,
         }

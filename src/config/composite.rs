@@ -8,8 +8,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::de::At;
-use super::edge::ObjectName;
-use super::values::{Parsed, Span, Url, span};
+use super::values::{ObjectName, Parsed, Span, Url, span};
 use crate::plan::{self, Problem, Resource, Source, UpdateMethod};
 
 const TIMEOUT: Duration = Duration::from_secs(10);

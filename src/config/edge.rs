@@ -2,7 +2,6 @@
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::de::At;
-use super::values::{LabelText, Parsed, Span, span};
+use super::values::{LabelText, ObjectName, Parsed, Span, span};
 use super::{beside, file, health};
 use crate::plan::{
     self, AddressType, AdminListener, AdminScope, Bind, Network, NodeSelector, Plan, PortRange,
@@ -50,26 +49,6 @@ pub struct Election {
     name: Option<Parsed<ObjectName>>,
     namespace: Option<Parsed<ObjectName>>,
     lease_duration: Option<Parsed<Span>>,
-}
-
-/// The name of a namespace or an object, which goes into URLs.
-pub struct ObjectName(pub String);
-
-impl FromStr for ObjectName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-.".contains(c);
-        match text.len() <= 240
-            && text.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && text.chars().all(allowed)
-        {
-            true => Ok(Self(text.to_ascii_lowercase())),
-            false => {
-                Err(format!("`{text}` is not a Kubernetes name of letters, digits, `-` and `.`"))
-            }
-        }
-    }
 }
 
 pub fn services(

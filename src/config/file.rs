@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::de::At;
 use super::values::{
-    Count, DnsServer, LabelText, ListenAddress, NamePattern, Parsed, PoolName, Rate, Sender,
+    Count, DnsServer, LabelText, ListenAddress, Name, NamePattern, Parsed, Rate, Sender,
     ServerName, Span, UrlPath, Wait,
 };
 use super::{composite, edge, hooks};
@@ -73,7 +73,7 @@ pub struct Dns {
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Pool {
-    pub name: Parsed<PoolName>,
+    pub name: Parsed<Name>,
     pub cluster: Option<At<Cluster>>,
     #[serde(default)]
     pub node_selectors: Vec<Selector>,

@@ -11,9 +11,8 @@ use serde::Deserialize;
 
 use super::beside;
 use super::de::At;
-use super::edge::ObjectName;
 use super::file::File;
-use super::values::{Parsed, PoolName, Span, Url, span};
+use super::values::{Name, ObjectName, Parsed, Span, Url, span};
 use crate::plan::{self, Change, Enforcement, Hooks, Problem, Source};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -55,7 +54,7 @@ pub struct Command {
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Trigger {
-    name: Parsed<PoolName>,
+    name: Parsed<Name>,
     description: Option<String>,
     satisfied: At<String>,
     enforce: At<Enforce>,

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
 
-use crate::plan::{Address, Host, HostPort, Network, Pattern, Requirement};
+use crate::plan::{Address, Host, HostPort, Network, Pattern, Requirement, unix_path};
 
 /// Longer than anyone means, and short enough to add to a clock.
 const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);
@@ -80,9 +80,10 @@ impl FromStr for Count {
     }
 }
 
-pub struct PoolName(pub String);
+/// Of a pool or a trigger.
+pub struct Name(pub String);
 
-impl FromStr for PoolName {
+impl FromStr for Name {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -90,11 +91,29 @@ impl FromStr for PoolName {
             c.is_ascii_alphanumeric() || "-_. ".contains(c) || (c > '\u{a0}' && !c.is_whitespace())
         };
         if text.is_empty() || text.len() > 253 || !text.chars().all(allowed) {
-            return Err(format!(
-                "`{text}` is not a pool name of letters, digits, `-`, `_` and `.`"
-            ));
+            return Err(format!("`{text}` is not a name of letters, digits, `-`, `_` and `.`"));
         }
         Ok(Self(text.to_owned()))
+    }
+}
+
+/// The name of a namespace or an object, which goes into URLs.
+pub struct ObjectName(pub String);
+
+impl FromStr for ObjectName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-.".contains(c);
+        match text.len() <= 240
+            && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && text.chars().all(allowed)
+        {
+            true => Ok(Self(text.to_ascii_lowercase())),
+            false => {
+                Err(format!("`{text}` is not a Kubernetes name of letters, digits, `-` and `.`"))
+            }
+        }
     }
 }
 
@@ -110,7 +129,7 @@ impl FromStr for ListenAddress {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse() {
             Ok(HostPort { host: Host::Unix(path), .. }) => return Ok(Self::Unix(path)),
-            Err(error) if text.starts_with("unix:") => return Err(error),
+            Err(error) if unix_path(text).is_some() => return Err(error),
             _ => {}
         }
         match text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {

@@ -6,7 +6,7 @@ use super::context::Context;
 use super::lexer::Word;
 use super::report::Result;
 use super::tree::Directive;
-use crate::plan::{Bind, Host, HostPort, Keepalive, Protocol, SocketOptions};
+use crate::plan::{Bind, Host, HostPort, Keepalive, Protocol, SocketOptions, unix_path};
 
 const PARAMETERS: &str = "udp ssl proxy_protocol default_server bind reuseport ipv6only= backlog= \
     rcvbuf= sndbuf= so_keepalive= fastopen= deferred multipath";
@@ -81,7 +81,7 @@ impl<'a> Listen<'a> {
 }
 
 fn binds(word: &Word, cx: &Context) -> Result<Vec<Bind>> {
-    if word.text.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("unix:")) {
+    if unix_path(&word.text).is_some() {
         return Ok(vec![word.parse()?]);
     }
     let (host, ports) = word.text.rsplit_once(':').unwrap_or(("*", &word.text));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::context::Context;
 use super::listen::Listen;
-use super::names::identity;
+use super::patterns::identity;
 use super::server::Server;
 use super::upstream::Upstreams;
 use crate::plan::{Bind, Listener, Pattern, PortRange, Protocol, Route};

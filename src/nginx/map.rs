@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::context::Context;
 use super::lexer::Word;
-use super::names::{identity, regex};
+use super::patterns::{identity, regex};
 use super::report::{Fault, Result};
 use super::tree::Directive;
 use super::values::digits;

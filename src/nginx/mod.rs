@@ -14,6 +14,7 @@ mod listeners;
 mod logs;
 mod map;
 mod names;
+mod patterns;
 mod peer;
 mod process;
 mod report;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use strum::VariantNames;
 
 use super::lexer::Word;
+use super::patterns::regex;
 use super::report::Result;
 use super::tree::Block;
 use crate::plan::text::{Builtin, Piece, Rule, Text, Variable, Variables};
@@ -129,22 +130,5 @@ impl Names {
     pub fn take_variables(&mut self) -> Option<Shared<Variables>> {
         let variables = std::mem::take(self).variables;
         (!variables.is_empty()).then(|| Shared::new(Variables(variables)))
-    }
-}
-
-/// `~expression`, or `~*expression` for either letter case.
-pub fn regex(word: &Word) -> Option<Pattern> {
-    let source = word.text.strip_prefix('~')?;
-    let any_case = source.starts_with('*');
-    Some(Pattern::Regex { source: source[usize::from(any_case)..].into(), any_case })
-}
-
-/// What two patterns share if they match the same text; expressions are never compared.
-pub fn identity(pattern: &Pattern) -> Option<(u8, String)> {
-    match pattern {
-        Pattern::Exact(text) => Some((0, text.to_ascii_lowercase())),
-        Pattern::Suffix(text) => Some((1, text.to_ascii_lowercase())),
-        Pattern::Prefix(text) => Some((2, text.to_ascii_lowercase())),
-        Pattern::Regex { .. } => None,
     }
 }

@@ -13,6 +13,7 @@ use super::upstream::Upstreams;
 use crate::plan::text::Text;
 use crate::plan::{
     Action, Computed, Intake, KeyLimit, Pattern, Protocol, ProxyHeader, Route, Shared, group_names,
+    unix_path,
 };
 
 pub struct Server<'a> {
@@ -77,7 +78,7 @@ impl<'a> Server<'a> {
             "proxy_pass" => {
                 let is_computed = value.text.contains('$');
                 let host =
-                    Some(value.as_str()).filter(|it| !is_computed && !it.starts_with("unix:"));
+                    Some(value.as_str()).filter(|it| !is_computed && unix_path(it).is_none());
                 let Settings { route, ssl, .. } = &mut self.settings;
                 route.backend_tls = cx.attempt(|_| ssl.for_backends(host)).flatten();
                 self.handler = match is_computed {

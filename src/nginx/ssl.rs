@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustls::client::Resumption;
-use rustls::server::{NoServerSessionStorage, ProducesTickets};
+use rustls::server::NoServerSessionStorage;
 use rustls::{ClientConfig, ServerConfig};
 
 use super::context::Context;
@@ -15,7 +15,7 @@ use super::side::{Side, Verify, file};
 use super::tree::{Block, Directive};
 use crate::plan::text::Text;
 use crate::plan::{BackendTls, Shared};
-use crate::tls::{self, ClientAuth};
+use crate::tls::{self, ClientAuth, NoTickets};
 
 #[derive(Clone)]
 pub struct Ssl<'a> {
@@ -173,26 +173,5 @@ impl<'a> Ssl<'a> {
             config.resumption = Resumption::disabled();
         }
         Ok(config)
-    }
-}
-
-#[derive(Debug)]
-struct NoTickets;
-
-impl ProducesTickets for NoTickets {
-    fn enabled(&self) -> bool {
-        false
-    }
-
-    fn lifetime(&self) -> u32 {
-        0
-    }
-
-    fn encrypt(&self, _: &[u8]) -> Option<Vec<u8>> {
-        None
-    }
-
-    fn decrypt(&self, _: &[u8]) -> Option<Vec<u8>> {
-        None
     }
 }

@@ -13,7 +13,7 @@ use super::tree::{Block, Directive};
 use crate::plan::text::Text;
 use crate::plan::{
     Checking, Destination, Host, HostPort, Method, Pool, Port, ProbeKind, Protocol, ProxyVersion,
-    Role, Schedule, Target,
+    Role, Schedule, Target, unix_path,
 };
 
 #[derive(Default)]
@@ -55,8 +55,7 @@ impl Upstreams {
         {
             return Ok(index);
         }
-        let is_unix = word.text.get(..5).is_some_and(|it| it.eq_ignore_ascii_case("unix:"));
-        if !is_unix && word.text.contains("://") {
+        if unix_path(&word.text).is_none() && word.text.contains("://") {
             return Err(word
                 .is_not("an address")
                 .hint("in `stream` it has no scheme: `HOST:PORT`"));

@@ -13,6 +13,12 @@ use super::Port;
 /// The size of `sun_path`, less its terminator.
 const MAX_UNIX_PATH: usize = 107;
 
+/// What follows `unix:`, in any letter case, in an address that someone has typed.
+pub fn unix_path(text: &str) -> Option<&str> {
+    let (scheme, path) = text.split_once(':')?;
+    scheme.eq_ignore_ascii_case("unix").then_some(path)
+}
+
 /// One end of a connection or a session.
 #[derive(
     Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr,
@@ -132,8 +138,7 @@ impl FromStr for HostPort {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("unix:")) {
-            let path = &text[5..];
+        if let Some(path) = unix_path(text) {
             if path.is_empty() || path.len() > MAX_UNIX_PATH {
                 return Err(format!("a Unix socket's path takes 1 to {MAX_UNIX_PATH} bytes"));
             }

@@ -31,7 +31,7 @@ use tracing::Level;
 
 use crate::telemetry::output::Sink;
 pub use access::{Access, Network};
-pub use address::{Address, Host, HostPort};
+pub use address::{Address, Host, HostPort, unix_path};
 pub use composite::{Composite, Resource, UpdateMethod};
 pub use edge::{Election, PortService, Services};
 pub use health::{Checking, Ejection, Probe, ProbeKind, Schedule};

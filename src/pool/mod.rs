@@ -67,13 +67,9 @@ impl Balancer {
         seated.unwrap_or_else(|| Claim::new(backend))
     }
 
-    /// The backend whose turn it is, for balancing datagrams one by one. Unless the pool is an
-    /// upstream, this writes nothing shared.
+    /// The backend whose turn it is, for balancing datagrams one by one, as no upstream does. This
+    /// writes nothing shared.
     pub fn in_turn<T>(&self, turn: usize, use_it: impl FnOnce(&Entry) -> T) -> Option<T> {
-        let table = self.table.load();
-        match table.upstream() {
-            Some(upstream) => upstream.in_turn(Moment::now()).map(|seat| use_it(&seat.entry)),
-            None => table.in_turn(turn).map(use_it),
-        }
+        self.table.load().in_turn(turn).map(use_it)
     }
 }

@@ -13,7 +13,6 @@ mod poller;
 mod post;
 mod remote;
 mod sockets;
-mod spares;
 mod stats;
 mod tcp;
 mod throttle;
@@ -82,9 +81,11 @@ impl Proxy {
             workers: OnceLock::new(),
         };
         let commons = Arc::new(commons);
+        // Out of those that are kept back from clients, which are a sixteenth or more.
+        let spares = descriptors as usize / 32 / threads;
         let workers = Workers(
             (0..threads)
-                .map(|index| worker::spawn(index, commons.clone()))
+                .map(|index| worker::spawn(index, commons.clone(), spares))
                 .collect::<io::Result<_>>()?,
         );
         commons.workers.get_or_init(|| workers.clone());

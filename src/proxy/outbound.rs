@@ -15,7 +15,7 @@ pub(super) struct Source {
     pub transparent: bool,
 }
 
-/// Starts connecting; a stream becomes writable when it has.
+/// Starts connecting. A stream becomes writable when it has, and then needs [`finish_handshake`].
 pub(super) fn connect(
     protocol: Protocol,
     backend: &Address,
@@ -23,8 +23,11 @@ pub(super) fn connect(
 ) -> io::Result<Socket> {
     let address = socket_address(backend)?;
     let socket = new_socket(address.domain(), protocol)?;
-    if protocol == Protocol::Udp && !address.is_unix() {
-        sys::socket::report_icmp_errors(&socket, address.is_ipv6())?;
+    match protocol {
+        _ if address.is_unix() => {}
+        // It only saves a packet, so a kernel that lacks it is no reason to fail.
+        Protocol::Tcp => drop(sys::socket::hold_handshake_ack(&socket)),
+        Protocol::Udp => sys::socket::report_icmp_errors(&socket, address.is_ipv6())?,
     }
     if let Some(Source { address: source, transparent }) = source.filter(|_| !address.is_unix()) {
         if transparent {
@@ -46,6 +49,13 @@ pub(super) fn connect_with(socket: Socket, backend: &Address) -> io::Result<Sock
         Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
         _ => Ok(socket),
     }
+}
+
+/// The handshake's last packet waits to travel with the client's first bytes. This sends it if
+/// there were none, and in any case keeps the kernel from delaying the acknowledgements to come,
+/// which would stall a backend that writes its first answer in pieces.
+pub(super) fn finish_handshake(socket: &Socket) {
+    let _ = socket.set_tcp_quickack(true);
 }
 
 fn socket_address(address: &Address) -> io::Result<SockAddr> {

@@ -1,12 +1,14 @@
 //! What a worker waits on: epoll and timers, both addressed by tokens.
 //!
-//! UDP sockets are in an epoll set of their own inside the main one, so that they can be left
-//! alone for a moment while all else is served at once.
+//! UDP sockets are in an epoll set of their own, so that they can be left alone for a moment while
+//! all else is served at once. While they are quiet that set is inside the main one, and a wait is
+//! one call. While they are busy the two are polled side by side, because adding a socket to a
+//! nested set takes a lock that the whole host shares.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -15,11 +17,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::plan::Protocol;
 
 const EVENTS_PER_TURN: usize = 256;
-const EDGES: EventFlags = EventFlags::IN
-    .union(EventFlags::OUT)
-    .union(EventFlags::RDHUP)
-    .union(EventFlags::PRI)
-    .union(EventFlags::ET);
+/// UDP sockets are busy from this many events in a tick on.
+const BUSY: usize = 500;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
@@ -83,6 +82,9 @@ impl Events {
 pub struct Poller {
     epoll: OwnedFd,
     datagrams: OwnedFd,
+    is_nested: bool,
+    /// Of UDP sockets, since the last tick.
+    datagram_events: usize,
     /// While set, datagrams wake nobody, and are next looked for at this time.
     rest_ends: Option<Instant>,
     timers: BTreeSet<(Instant, Token)>,
@@ -95,16 +97,18 @@ pub struct Poller {
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
-        let poller = Self {
+        let mut poller = Self {
             epoll: epoll::create(CreateFlags::CLOEXEC)?,
             datagrams: epoll::create(CreateFlags::CLOEXEC)?,
+            is_nested: false,
+            datagram_events: 0,
             rest_ends: None,
             timers: BTreeSet::new(),
             serial: 0,
             now: Instant::now(),
             turn: 0,
         };
-        poller.watch(&poller.datagrams, Token::new(Kind::Datagrams, 0, 0))?;
+        poller.tick();
         Ok(poller)
     }
 
@@ -131,12 +135,9 @@ impl Poller {
 
     /// Reports each change in a stream's readiness, once.
     pub fn watch_edges(&self, socket: impl AsFd, token: Token) -> io::Result<()> {
-        Ok(epoll::add(&self.epoll, socket, token.data(), EDGES)?)
-    }
-
-    /// Gives a stream that is being watched to a new owner.
-    pub fn reassign_edges(&self, socket: impl AsFd, token: Token) -> io::Result<()> {
-        Ok(epoll::modify(&self.epoll, socket, token.data(), EDGES)?)
+        let flags =
+            EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::PRI | EventFlags::ET;
+        Ok(epoll::add(&self.epoll, socket, token.data(), flags)?)
     }
 
     /// Needed only for a socket that stays open, here or in another process.
@@ -146,7 +147,7 @@ impl Poller {
     }
 
     pub fn set_timer(&mut self, timer: &mut Timer, token: Token, due: Option<Instant>) {
-        if let Some(old) = std::mem::replace(&mut timer.0, due) {
+        if let Some(old) = mem::replace(&mut timer.0, due) {
             self.timers.remove(&(old, token));
         }
         if let Some(due) = due {
@@ -166,41 +167,56 @@ impl Poller {
 
     /// Leaves the UDP sockets alone for so long or, with `None`, goes back to waking for them.
     pub fn rest(&mut self, span: Option<Duration>) {
-        if self.rest_ends.is_some() != span.is_some() {
-            let flags = if span.is_some() { EventFlags::empty() } else { EventFlags::IN };
-            let token = Token::new(Kind::Datagrams, 0, 0);
-            // It allocates nothing, and so cannot fail.
-            let _ = epoll::modify(&self.epoll, &self.datagrams, token.data(), flags);
-        }
         self.rest_ends = span.map(|span| Instant::now() + span);
+    }
+
+    pub fn tick(&mut self) {
+        let is_quiet = mem::take(&mut self.datagram_events) < BUSY && self.rest_ends.is_none();
+        if is_quiet && !self.is_nested {
+            self.is_nested = self.watch(&self.datagrams, Token::new(Kind::Datagrams, 0, 0)).is_ok();
+        }
     }
 
     /// Waits for events, the next timer or `latest`, whichever comes first.
     pub fn wait(&mut self, Events([main, datagrams]): &mut Events, latest: Instant) {
+        if self.is_nested && (self.datagram_events >= BUSY || self.rest_ends.is_some()) {
+            self.is_nested = epoll::delete(&self.epoll, &self.datagrams).is_err();
+        }
         let until = self.timers.first().map_or(latest, |(due, _)| latest.min(*due));
         main.clear();
         datagrams.clear();
-        // These fail only when a signal interrupts them, and the caller comes round again.
-        let take = |set: &OwnedFd, events: &mut Vec<Event>, timeout: Timespec| {
-            let _ = epoll::wait(set, spare_capacity(events), Some(&timeout));
-        };
-        match self.rest_ends {
-            None => take(&self.epoll, main, span(self.now, until)),
-            Some(end) => {
-                // Epoll's own timeout is in milliseconds.
-                let timeout = span(Instant::now(), until.min(end));
-                if poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&timeout)) == Ok(1) {
-                    take(&self.epoll, main, Timespec::default());
-                }
+        let has_datagrams = if self.is_nested {
+            take(&self.epoll, main, span(self.now, until));
+            main.iter().any(|event| Token::of(event).kind() == Kind::Datagrams)
+        } else {
+            let [has_events, has_datagrams] = self.poll_both(until);
+            if has_events {
+                take(&self.epoll, main, Timespec::default());
             }
-        }
+            has_datagrams
+        };
         (self.now, self.turn) = (Instant::now(), self.turn + 1);
-        if self.rest_ends.is_some_and(|end| end <= self.now)
-            || main.iter().any(|event| Token::of(event).kind() == Kind::Datagrams)
-        {
+        if has_datagrams || self.rest_ends.is_some_and(|end| end <= self.now) {
             take(&self.datagrams, datagrams, Timespec::default());
+            self.datagram_events += datagrams.len();
         }
     }
+
+    /// Says which sets are ready. During a rest it waits for the main one alone, and no longer.
+    fn poll_both(&self, until: Instant) -> [bool; 2] {
+        let mut sets = [&self.epoll, &self.datagrams].map(|set| PollFd::new(set, PollFlags::IN));
+        let (polled, timeout) = match self.rest_ends {
+            Some(end) => (&mut sets[..1], span(Instant::now(), until.min(end))),
+            None => (&mut sets[..], span(self.now, until)),
+        };
+        let _ = poll(polled, Some(&timeout));
+        sets.map(|set| !set.revents().is_empty())
+    }
+}
+
+/// Like `poll`, this fails only when a signal interrupts it, and the caller comes round again.
+fn take(set: &OwnedFd, events: &mut Vec<Event>, timeout: Timespec) {
+    let _ = epoll::wait(set, spare_capacity(events), Some(&timeout));
 }
 
 fn span(from: Instant, to: Instant) -> Timespec {

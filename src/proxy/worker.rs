@@ -33,7 +33,8 @@ const ACCEPTS_PER_TURN: usize = 16;
 /// The kernel's default of 50 µs would lengthen a rest by half.
 const TIMER_SLACK_NANOS: u64 = 1000;
 
-pub fn spawn(index: usize, commons: Arc<Commons>) -> io::Result<Remote> {
+/// It may keep up to `spares` descriptors that no client is using.
+pub fn spawn(index: usize, commons: Arc<Commons>, spares: usize) -> io::Result<Remote> {
     let (sender, commands) = mpsc::channel();
     let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
     let heartbeat = Arc::<Heartbeat>::default();
@@ -41,7 +42,7 @@ pub fn spawn(index: usize, commons: Arc<Commons>) -> io::Result<Remote> {
     let poller = Poller::new()?;
     poller.watch(&bell, Token::new(Kind::Commands, 0, 0))?;
     std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
-        let (posts, tcp, udp) = (Slab::new(), tcp::Connections::new(), udp::Sessions::new());
+        let (posts, tcp, udp) = (Slab::new(), tcp::Connections::new(), udp::Sessions::new(spares));
         Worker { index, commons, paused: true, commands, bell, heartbeat, poller, posts, tcp, udp }
             .run()
     })?;
@@ -96,6 +97,7 @@ impl Worker {
             if self.poller.now >= next_tick {
                 next_tick = self.poller.now + TICK;
                 self.heartbeat.beat(self.poller.now);
+                self.poller.tick();
                 let doubts = self.commons.doubts.load(Relaxed);
                 self.tcp.tick(&mut self.poller, doubts);
                 self.udp.tick(&mut self.poller, doubts);

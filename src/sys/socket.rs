@@ -32,6 +32,11 @@ pub fn defer_port(socket: &Socket) -> io::Result<()> {
     turn_on(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT)
 }
 
+/// Has a connecting socket leave the last packet of its handshake to go with its first data.
+pub fn hold_handshake_ack(socket: &Socket) -> io::Result<()> {
+    turn_on(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT)
+}
+
 /// Lets a socket bind an address that this host does not have.
 pub fn allow_any_source(socket: &Socket, ipv6: bool) -> io::Result<()> {
     match ipv6 {

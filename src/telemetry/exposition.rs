@@ -18,6 +18,7 @@ pub enum Kind {
     Histogram,
 }
 
+#[derive(Default)]
 pub struct Exposition {
     text: String,
     family: &'static str,

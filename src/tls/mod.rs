@@ -14,7 +14,7 @@ use rustls::{CipherSuite, NamedGroup, SupportedProtocolVersion, version};
 pub use client::{Client, UNVERIFIED, client, server_name};
 pub use facts::fact;
 pub use files::system_bundle;
-pub use server::{ClientAuth, Server, server};
+pub use server::{ClientAuth, NoTickets, Server, server};
 
 #[allow(
     deprecated,

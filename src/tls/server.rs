@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use rustls::SupportedCipherSuite::{Tls12, Tls13};
 use rustls::crypto::{CipherSuiteCommon, CryptoProvider, ring};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{ClientHello, NoClientAuth, ResolvesServerCert};
+use rustls::server::{ClientHello, NoClientAuth, ProducesTickets, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{
     CipherSuite, NamedGroup, ServerConfig, ServerConnection, Tls12CipherSuite, Tls13CipherSuite,
@@ -111,5 +111,27 @@ impl ResolvesServerCert for Identities {
                 })
         };
         self.0.iter().find(usable).or(self.0.first()).cloned()
+    }
+}
+
+/// For a server that resumes no session by a ticket.
+#[derive(Debug)]
+pub struct NoTickets;
+
+impl ProducesTickets for NoTickets {
+    fn enabled(&self) -> bool {
+        false
+    }
+
+    fn lifetime(&self) -> u32 {
+        0
+    }
+
+    fn encrypt(&self, _: &[u8]) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn decrypt(&self, _: &[u8]) -> Option<Vec<u8>> {
+        None
     }
 }

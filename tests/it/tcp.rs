@@ -96,23 +96,16 @@ fn a_quiet_connection_stays_open_and_is_watched_by_keepalive() {
 }
 
 #[test]
-fn short_connections_in_a_row_each_reach_their_own_backend_and_end_cleanly() {
+fn a_backend_that_speaks_first_waits_for_no_delayed_acknowledgement() {
     isolate();
-    let backends = ["127.0.1.1:8080", "127.0.1.2:8080", "[::1]:8080"].map(TcpBackend::manual);
-    let keys = format!("balance: roundRobin\n{UNJUDGED}");
-    let doorman = Doorman::start_one_worker(&config("127.0.1.1, 127.0.1.2, '::1'", &keys));
+    let _backend = TcpBackend::greeting(BACK, b"220 ready\r\n");
+    let _doorman = Doorman::start(&config("127.0.1.1", UNJUDGED));
 
-    for (seed, backend) in (0..60).zip(backends.iter().cycle()) {
-        let (client, server) = backend.connect_through(FRONT);
-        tcp::transfer(&client, &server, &tcp::payload(seed, 100));
-        client.shutdown(Shutdown::Write).unwrap();
-        assert_eq!(tcp::ending(&server), Ending::Closed);
-        tcp::transfer(&server, &client, &tcp::payload(seed, 100_000));
-        drop(server);
-        assert_eq!(tcp::ending(&client), Ending::Closed);
-    }
+    let clients: Vec<_> = (0..5).map(|_| tcp::connect(FRONT)).collect();
+    clients.iter().for_each(|client| tcp::expect(client, b"220 ready\r\n"));
 
-    doorman.wait_for_metric(CLOSED, &["cause=done"], 60);
+    let counter = run("nstat", &["--ignore", "--noupdate", "--zeros", "TcpExtDelayedACKs"]);
+    assert_eq!(counter.split_whitespace().nth(2), Some("0"), "{counter}");
 }
 
 #[test]

@@ -286,9 +286,9 @@ fn a_flood_arrives_whole_and_in_order_whether_or_not_it_may_gather() {
     isolate();
     let _backend = UdpBackend::echo(BACK);
     for gather in [true, false] {
-        let _doorman = Doorman::start_one_worker(&format!(
+        let doorman = Doorman::start_one_worker(&format!(
             "gatherDatagrams: {gather}\n{}",
-            config("127.0.1.1", "")
+            config("127.0.1.1", "idleTimeout: 3s")
         ));
         let clients: Vec<_> = (0..4).map(|_| udp::connect(FRONT)).collect();
         for first in (0..4000u32).step_by(16) {
@@ -296,5 +296,10 @@ fn a_flood_arrives_whole_and_in_order_whether_or_not_it_may_gather() {
             each().for_each(|(client, n)| _ = client.send(&n.to_be_bytes()).unwrap());
             each().for_each(|(client, n)| assert_eq!(udp::receive(client), n.to_be_bytes()));
         }
+
+        // The worker waits in another way once UDP is busy, and again once it is quiet.
+        let quiet = || doorman.metric("doorman_sessions_active", &[]) == 0;
+        eventually("the sessions expire", quiet);
+        assert_eq!(udp::who(FRONT), "who?");
     }
 }

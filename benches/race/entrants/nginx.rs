@@ -28,7 +28,7 @@ pub fn command(binary: &Binary, wiring: &Wiring) -> Result<Command> {
     };
     // Measured: `on` gains 4% on connections and 14% on UDP, and loses 14% on DNS-style queries.
     let multi_accept = match wiring.load {
-        Load::Connections | Load::Udp | Load::LatencyBesideUdp => "on",
+        Load::Connections | Load::Udp | Load::LatencyBesideUdp | Load::UdpLatencyBesideUdp => "on",
         _ => "off",
     };
     let config = format!(

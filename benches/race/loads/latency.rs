@@ -14,23 +14,26 @@ use crate::backend::Backend;
 use crate::proxy::Proxy;
 
 pub async fn of_tcp(proxy: &Proxy) -> Result<Sample> {
-    let probe = Probe::new(Way::Tcp(tcp::connect(proxy.ports.echo)?))?;
-    alone(probe, ["Latency p50, µs", "Latency p99, µs"]).await
+    alone(Probe::tcp(proxy)?, ["Latency p50, µs", "Latency p99, µs"]).await
 }
 
 pub async fn of_udp(proxy: &Proxy) -> Result<Sample> {
-    let probe = Probe::new(Way::Udp(udp::connect(proxy.ports.udp).await?))?;
-    alone(probe, ["UDP latency p50, µs", "UDP latency p99, µs"]).await
+    alone(Probe::udp(proxy).await?, ["UDP latency p50, µs", "UDP latency p99, µs"]).await
 }
 
 pub async fn beside_bulk(proxy: &Proxy, backend: &mut Backend) -> Result<Sample> {
     let titles = ["Latency beside bulk p50, µs", "Latency beside bulk p99, µs"];
-    beside(proxy, vec![bulk::Stream::open(proxy, backend).await?], titles, "B/s").await
+    beside(Probe::tcp(proxy)?, vec![bulk::Stream::open(proxy, backend).await?], titles, "B/s").await
 }
 
 pub async fn beside_udp(proxy: &Proxy) -> Result<Sample> {
     let titles = ["Latency beside UDP p50, µs", "Latency beside UDP p99, µs"];
-    beside(proxy, udp::sessions(proxy).await?, titles, "/s").await
+    beside(Probe::tcp(proxy)?, udp::sessions(proxy).await?, titles, "/s").await
+}
+
+pub async fn of_udp_beside_udp(proxy: &Proxy) -> Result<Sample> {
+    let titles = ["UDP latency beside UDP p50, µs", "UDP latency beside UDP p99, µs"];
+    beside(Probe::udp(proxy).await?, udp::sessions(proxy).await?, titles, "/s").await
 }
 
 async fn alone(probe: Probe, titles: [&'static str; 2]) -> Result<Sample> {
@@ -41,12 +44,12 @@ async fn alone(probe: Probe, titles: [&'static str; 2]) -> Result<Sample> {
 
 /// The throughput shown is that of the `others`, since starving them is one way to a low latency.
 async fn beside(
-    proxy: &Proxy,
+    probe: Probe,
     others: Vec<impl Client>,
     titles: [&'static str; 2],
     unit: &'static str,
 ) -> Result<Sample> {
-    let probe = vec![Probe::new(Way::Tcp(tcp::connect(proxy.ports.echo)?))?];
+    let probe = vec![probe];
     let ((probe, _), (others, _)) = try_join!(drive(probe, WARM_UP), drive(others, WARM_UP))?;
     let start = Instant::now();
     let ((probe, _), (_, work)) = try_join!(drive(probe, MEASURED), drive(others, MEASURED))?;
@@ -65,6 +68,14 @@ struct Probe {
 }
 
 impl Probe {
+    fn tcp(proxy: &Proxy) -> Result<Self> {
+        Self::new(Way::Tcp(tcp::connect(proxy.ports.echo)?))
+    }
+
+    async fn udp(proxy: &Proxy) -> Result<Self> {
+        Self::new(Way::Udp(udp::connect(proxy.ports.udp).await?))
+    }
+
     fn new(way: Way) -> Result<Self> {
         Ok(Self { way, nanoseconds: Histogram::new(3)? })
     }

@@ -36,6 +36,8 @@ pub enum Load {
     #[strum(serialize = "latency-udp")]
     LatencyBesideUdp,
     UdpLatency,
+    #[strum(serialize = "udp-latency-udp")]
+    UdpLatencyBesideUdp,
     Idle,
 }
 
@@ -77,7 +79,14 @@ impl Load {
     }
 
     pub fn is_udp(self) -> bool {
-        matches!(self, Self::Udp | Self::Dns | Self::LatencyBesideUdp | Self::UdpLatency)
+        matches!(
+            self,
+            Self::Udp
+                | Self::Dns
+                | Self::LatencyBesideUdp
+                | Self::UdpLatency
+                | Self::UdpLatencyBesideUdp
+        )
     }
 
     pub fn rounds(self, asked: usize) -> usize {
@@ -97,6 +106,7 @@ impl Load {
                 Self::Udp => udp::round_trips(proxy).await,
                 Self::Dns => udp::queries(proxy).await,
                 Self::Latency => latency::of_tcp(proxy).await,
+                Self::UdpLatencyBesideUdp => latency::of_udp_beside_udp(proxy).await,
                 Self::UdpLatency => latency::of_udp(proxy).await,
                 Self::LatencyBesideUdp => latency::beside_udp(proxy).await,
                 Self::LatencyBesideBulk => latency::beside_bulk(proxy, backend).await,

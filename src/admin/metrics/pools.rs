@@ -29,11 +29,60 @@ pub struct BackendReading {
     pub totals: Totals,
 }
 
+/// One of the [`Totals`]: its names for a pool and for a backend, its help, and how it is written.
+type Total = ([&'static str; 2], &'static str, fn(&mut Exposition, &str, &Totals));
+
+const TOTALS: [Total; 4] = [
+    (
+        ["doorman_pool_connections_total", "doorman_backend_connections_total"],
+        "Connections or sessions tried.",
+        |out, labels, totals| out.sample(labels, totals.connections),
+    ),
+    (
+        ["doorman_pool_failures_total", "doorman_backend_failures_total"],
+        "Failed attempts to reach a backend for a client.",
+        |out, labels, totals| out.sample(labels, totals.failures),
+    ),
+    (
+        ["doorman_pool_health_changes_total", "doorman_backend_health_changes_total"],
+        "Times that a backend went down or came back.",
+        |out, labels, totals| out.sample(labels, totals.health_changes),
+    ),
+    (
+        ["doorman_pool_bytes_total", "doorman_backend_bytes_total"],
+        "Bytes to and from backends, by the side that sent them.",
+        |out, labels, totals| {
+            for (side, count) in Side::VARIANTS.iter().zip(totals.bytes) {
+                out.sample(format_args!("{labels},from=\"{}\"", <&str>::from(side)), count);
+            }
+        },
+    ),
+];
+
 pub fn render(out: &mut Exposition, pools: &[PoolReading]) {
-    let backends = pools.iter().flat_map(|pool| {
-        pool.backends.iter().map(|backend| {
+    let pools: Vec<_> =
+        pools.iter().map(|pool| (Exposition::labels(&[("pool", &pool.name)]), pool)).collect();
+    out.family("doorman_pool_members", Kind::Gauge, "Members, not counting backups.");
+    each(out, &pools, |pool| pool.members);
+    out.family("doorman_pool_backups", Kind::Gauge, "Backup members.");
+    each(out, &pools, |pool| pool.backups);
+    let help = "Members and backups that are healthy at every port.";
+    out.family("doorman_pool_healthy", Kind::Gauge, help);
+    each(out, &pools, |pool| pool.healthy);
+    out.family("doorman_pool_table_swaps_total", Kind::Counter, "Tables published to the workers.");
+    each(out, &pools, |pool| pool.table_swaps);
+    for ([name, _], help, write) in TOTALS {
+        out.family(name, Kind::Counter, help);
+        pools.iter().for_each(|(labels, pool)| write(out, labels, &pool.totals));
+    }
+}
+
+/// In pieces, each rendered as it is asked for: for 5,000 nodes the whole is some 8 MB.
+pub fn render_backends(pools: Vec<PoolReading>) -> impl Iterator<Item = String> {
+    let backends = pools.into_iter().flat_map(|PoolReading { name, backends, .. }| {
+        backends.into_iter().map(move |backend| {
             let labels = Exposition::labels(&[
-                ("pool", &pool.name),
+                ("pool", &name),
                 ("protocol", &backend.protocol.to_string()),
                 ("backend", &backend.address),
                 ("node", backend.node.as_deref().unwrap_or("")),
@@ -41,67 +90,21 @@ pub fn render(out: &mut Exposition, pools: &[PoolReading]) {
             (labels, backend)
         })
     });
-    let backends: Vec<_> = backends.collect();
-    let pools: Vec<_> =
-        pools.iter().map(|pool| (Exposition::labels(&[("pool", &pool.name)]), pool)).collect();
-
-    out.family("doorman_pool_members", Kind::Gauge, "Members, not counting backups.");
-    each(out, &pools, |pool| pool.members);
-    out.family("doorman_pool_backups", Kind::Gauge, "Backup members.");
-    each(out, &pools, |pool| pool.backups);
-    out.family(
-        "doorman_pool_healthy",
-        Kind::Gauge,
-        "Members and backups that are healthy at every port.",
-    );
-    each(out, &pools, |pool| pool.healthy);
-    out.family("doorman_pool_table_swaps_total", Kind::Counter, "Tables published to the workers.");
-    each(out, &pools, |pool| pool.table_swaps);
-    let names = [
-        "doorman_pool_connections_total",
-        "doorman_pool_failures_total",
-        "doorman_pool_health_changes_total",
-        "doorman_pool_bytes_total",
-    ];
-    totals(out, names, &pools, |pool| &pool.totals);
-
+    let (backends, mut out) = (backends.collect::<Vec<_>>(), Exposition::default());
     out.family("doorman_backend_up", Kind::Gauge, "1 if the backend is healthy.");
-    each(out, &backends, |backend| backend.up.into());
-    out.family(
-        "doorman_backend_connections_active",
-        Kind::Gauge,
-        "Connections or sessions open now.",
-    );
-    each(out, &backends, |backend| backend.active.into());
-    let names = [
-        "doorman_backend_connections_total",
-        "doorman_backend_failures_total",
-        "doorman_backend_health_changes_total",
-        "doorman_backend_bytes_total",
-    ];
-    totals(out, names, &backends, |backend| &backend.totals);
+    each(&mut out, &backends, |backend| backend.up.into());
+    let help = "Connections or sessions open now.";
+    out.family("doorman_backend_connections_active", Kind::Gauge, help);
+    each(&mut out, &backends, |backend| backend.active.into());
+    let totals = TOTALS.into_iter().map(move |([_, name], help, write)| {
+        let mut out = Exposition::default();
+        out.family(name, Kind::Counter, help);
+        backends.iter().for_each(|(labels, backend)| write(&mut out, labels, &backend.totals));
+        out.finish()
+    });
+    [out.finish()].into_iter().chain(totals)
 }
 
-fn each<T>(out: &mut Exposition, all: &[(String, &T)], value: impl Fn(&T) -> u64) {
+fn each<T>(out: &mut Exposition, all: &[(String, T)], value: impl Fn(&T) -> u64) {
     all.iter().for_each(|(labels, it)| out.sample(labels, value(it)));
-}
-
-fn totals<T>(
-    out: &mut Exposition,
-    [connections, failures, health_changes, bytes]: [&'static str; 4],
-    all: &[(String, &T)],
-    totals: fn(&T) -> &Totals,
-) {
-    out.family(connections, Kind::Counter, "Connections or sessions tried.");
-    each(out, all, |it| totals(it).connections);
-    out.family(failures, Kind::Counter, "Failed attempts to reach a backend for a client.");
-    each(out, all, |it| totals(it).failures);
-    out.family(health_changes, Kind::Counter, "Times that a backend went down or came back.");
-    each(out, all, |it| totals(it).health_changes);
-    out.family(bytes, Kind::Counter, "Bytes to and from backends, by the side that sent them.");
-    for (labels, it) in all {
-        for (side, count) in Side::VARIANTS.iter().zip(totals(it).bytes) {
-            out.sample(format_args!("{labels},from=\"{}\"", <&str>::from(side)), count);
-        }
-    }
 }

@@ -17,7 +17,7 @@ const MAX_RESYNC_SECONDS: f64 = 365.0 * 86400.0;
 pub const DIGEST: &str = "doorman.internal/digest";
 const VERSION: &str = "doorman.internal/version";
 /// A webhook may answer with a child as it was shown it, with all that the server added.
-pub const SERVER_OWNED: &[&str] = &[
+const SERVER_OWNED: &[&str] = &[
     "creationTimestamp",
     "deletionGracePeriodSeconds",
     "deletionTimestamp",
@@ -140,8 +140,7 @@ impl Rules<'_> {
         }));
 
         let mut json = json!(child);
-        remove(&mut json, "", &["status"]);
-        remove(&mut json, "/metadata", SERVER_OWNED);
+        strip(&mut json);
         json.sort_all_objects();
         let digest = format!("{:016x}", xxh3_64(json.to_string().as_bytes()));
         json["metadata"]["annotations"][DIGEST] = digest.into();
@@ -171,4 +170,10 @@ impl Rules<'_> {
 fn is_name(name: &str) -> bool {
     let is_allowed = |c: char| !c.is_control() && !"/%".contains(c);
     !matches!(name, "" | "." | "..") && name.len() <= 253 && name.chars().all(is_allowed)
+}
+
+/// Takes out of an object what is the API server's to write.
+pub fn strip(object: &mut Value) {
+    remove(object, "", &["status"]);
+    remove(object, "/metadata", SERVER_OWNED);
 }

@@ -10,9 +10,10 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::KIND;
+use super::family::{Child, Family, Seen};
 use super::kinds::{Kind, Kinds};
 use super::object::Object;
-use super::sync::{self, Child, Family, Report, Seen};
+use super::sync::{self, Report};
 use super::writes::Error;
 use crate::backoff::backoff;
 use crate::cluster::Term;

@@ -2,8 +2,10 @@
 
 mod answer;
 mod controller;
+mod family;
 mod kinds;
 mod object;
+mod request;
 mod sync;
 mod writes;
 

@@ -1,46 +1,21 @@
 //! One sync of one parent: asks the webhook, then makes the children and the status match.
 
-use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use tokio::time::{Instant, timeout_at};
 
-use super::answer::{DIGEST, Rules, SERVER_OWNED, Wanted};
-use super::kinds::{Kind, Kinds};
+use super::answer::{DIGEST, Rules, Wanted, strip};
+use super::family::{Child, Family, Seen};
+use super::kinds::Kind;
 use super::object::{Id, Object, remove};
+use super::request::request;
 use super::writes::{Error, Writer};
-use crate::cluster::{Term, Watch};
 use crate::hooks::{World, webhook};
-use crate::plan::{Composite, UpdateMethod};
+use crate::plan::UpdateMethod;
 
 /// How long a write may take to come back through the watch before the next sync goes without it.
 const ECHO: Duration = Duration::from_secs(5);
-
-/// A composite whose kinds have been found.
-pub struct Family {
-    pub composite: Composite,
-    pub kinds: Rc<Kinds>,
-    pub term: Term,
-    pub parents: Seen,
-    /// In the order of the composite's.
-    pub children: Vec<Seen>,
-}
-
-pub struct Seen {
-    pub kind: Kind,
-    pub watch: Rc<Watch<Object>>,
-}
-
-impl Seen {
-    fn get(&self, id: &Id) -> Option<Arc<Object>> {
-        self.watch.view().objects.get(id.key().as_str()).cloned()
-    }
-}
-
-/// A child, and the index of its kind.
-pub type Child = (usize, Arc<Object>);
 
 pub struct Report {
     /// What was written, in words.
@@ -80,7 +55,7 @@ impl<'a> Round<'a> {
         let Family { composite, kinds, parents, children: seen, .. } = self.family;
         let body = webhook::post(
             &composite.url,
-            &self.request(world),
+            &request(self.family, self.parent, self.children, world),
             composite.timeout,
             Some(&kinds.link),
         )
@@ -99,30 +74,6 @@ impl<'a> Round<'a> {
         let children = self.match_children(&answer.children).await;
         let status = self.match_status(answer.status).await;
         children.and(status.map_err(|error| error.about("its status"))).map(|()| answer.resync)
-    }
-
-    fn request(&self, world: &World) -> Value {
-        let Family { composite, parents, children: seen, .. } = self.family;
-        let group = |(index, Seen { kind, .. }): (usize, &Seen)| {
-            let children =
-                self.children.iter().filter(|(its, _)| *its == index).map(|(_, child)| {
-                    let name = if parents.kind.namespaced {
-                        child.id.name.clone()
-                    } else {
-                        child.id.key()
-                    };
-                    (name, kind.whole(child))
-                });
-            (format!("{}.{}", kind.name, kind.resource.api_version), children.collect::<Value>())
-        };
-        json!({
-            "controller": as_controller(composite),
-            "parent": parents.kind.whole(self.parent),
-            "children": seen.iter().enumerate().map(group).collect::<Value>(),
-            "related": {},
-            "finalizing": false,
-            "pools": world.pools,
-        })
     }
 
     /// Deletes last, and only if the server has taken the whole answer.
@@ -259,8 +210,7 @@ impl<'a> Round<'a> {
 fn is_echo(has: &Value, wanted: &Value) -> bool {
     let bare = |object: &Value| {
         let mut object = object.clone();
-        remove(&mut object, "", &["status"]);
-        remove(&mut object, "/metadata", SERVER_OWNED);
+        strip(&mut object);
         remove(&mut object, "/metadata/annotations", &[DIGEST]);
         object
     };
@@ -279,24 +229,4 @@ fn covers(has: &Value, wanted: &Value) -> bool {
         }
         _ => has == wanted,
     }
-}
-
-/// The object that Metacontroller would have been configured with.
-fn as_controller(composite: &Composite) -> Value {
-    let children = composite.children.iter().map(|(it, method)| {
-        json!({ "apiVersion": it.api_version, "resource": it.plural, "updateStrategy": { "method": method } })
-    });
-    let Composite { parent, url, .. } = composite;
-    json!({
-        "apiVersion": "metacontroller.k8s.io/v1alpha1",
-        "kind": "CompositeController",
-        "metadata": { "name": parent.to_string() },
-        "spec": {
-            "parentResource": { "apiVersion": parent.api_version, "resource": parent.plural },
-            "childResources": children.collect::<Value>(),
-            "generateSelector": composite.generate_selector,
-            "resyncPeriodSeconds": composite.resync.map(|period| period.as_secs()),
-            "hooks": { "sync": { "webhook": { "url": url } } },
-        },
-    })
 }

@@ -25,7 +25,7 @@ impl<'a> Pick<'a, '_> {
         let last = self.request.tried.last();
         let last = last.and_then(|id| seats.iter().find(|seat| seat.record.id == *id));
         let on_backups = last.is_some_and(|seat| seat.standing == Standing::Backup);
-        let standings = [Standing::Primary, Standing::Backup, Standing::Spare];
+        let standings = [Standing::Primary, Standing::Backup, Standing::NotReady];
         let standings = &standings[usize::from(on_backups)..];
 
         let (several, keyed) = (self.upstream.members.len() > 1, !self.request.key.is_empty());

@@ -72,14 +72,6 @@ impl Upstream {
         Ok((Claim::seated(seat), seat.entry.address(request.port)))
     }
 
-    /// Takes a turn, and counts no connection.
-    pub(super) fn in_turn(&self, now: Moment) -> Option<&Seat> {
-        let request = &Request { client: None, key: &[], port: None, tried: &[] };
-        let _turn = self.lock.lock();
-        let seat = Pick { upstream: self, request, now }.choose().ok()?;
-        Some(seat)
-    }
-
     /// Of several peers at one address, nothing says which the connection was made for.
     pub(super) fn reclaim(&self, backend: &Backend) -> Option<Claim> {
         let seats = self.seats.iter().filter(|seat| seat.entry.backend.id == backend.id);

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use crc32fast::Hasher;
 
+use crate::plan::unix_path;
+
 const POINTS_PER_WEIGHT: u64 = 160;
 /// 32 MiB. Weights that ask for more are scaled down, and place clients unlike nginx.
 const MAX_POINTS: u64 = 1 << 22;
@@ -60,9 +62,9 @@ impl Ring {
 }
 
 fn hashes(name: &str) -> impl Iterator<Item = u32> {
-    let (host, port) = match name.split_at_checked(5) {
-        Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix:") => (path, ""),
-        _ => name
+    let (host, port) = match unix_path(name) {
+        Some(path) => (path, ""),
+        None => name
             .rsplit_once(':')
             .filter(|(_, port)| port.bytes().all(|byte| byte.is_ascii_digit()))
             .unwrap_or((name, "")),

@@ -13,7 +13,7 @@ pub enum Standing {
     Primary,
     Backup,
     /// A node that is not ready, which a cold cluster may have nothing but.
-    Spare,
+    NotReady,
     /// `down`, drained, or failing its checks.
     Out,
 }

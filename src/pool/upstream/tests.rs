@@ -81,7 +81,7 @@ fn every_method_follows_the_weights() {
 fn retries_visit_each_peer_once_with_backups_and_spares_last() {
     for method in METHODS {
         let mut seats = seats(&[1, 1, 1, 100, 1, 1]);
-        seats[0].standing = Standing::Spare;
+        seats[0].standing = Standing::NotReady;
         (seats[1].standing, seats[1].is_member) = (Standing::Backup, false);
         seats[2].standing = Standing::Out;
         let upstream = upstream(method, &seats);

@@ -9,17 +9,17 @@ use super::connection::{Connection, Leg, Need, Stage};
 use super::end::{End, Nagle};
 use super::relay::Scratch;
 use super::tls::Tls;
-use crate::plan::{Host, HostPort};
+use crate::plan::{Host, HostPort, Protocol};
 use crate::proxy::client::{Aim, Dial, Step};
+use crate::proxy::outbound;
 use crate::proxy::poller::{Kind, Poller, Token};
-use crate::proxy::spares::Origin;
 use crate::proxy::stats::{Cause, Side};
 use crate::tls;
 
 impl Connection {
     pub fn set_out(&mut self, poller: &mut Poller, scratch: &mut Scratch) -> Step<Need> {
         match self.client.aim(poller.now)? {
-            Aim::Backend(dial) => self.connect(dial, poller, scratch).map(|()| Need::Event),
+            Aim::Backend(dial) => self.connect(dial, poller).map(|()| Need::Event),
             Aim::Later => {
                 self.enter(Stage::Resolving, poller);
                 Ok(Need::Answer)
@@ -32,24 +32,20 @@ impl Connection {
         }
     }
 
-    fn connect(&mut self, mut dial: Dial, poller: &mut Poller, scratch: &mut Scratch) -> Step {
-        let (claim, (socket, origin)) =
+    fn connect(&mut self, mut dial: Dial, poller: &mut Poller) -> Step {
+        let (claim, socket) =
             self.client.dial(&mut dial, None, poller.now, |backend, source| {
-                scratch.spares.connect(backend, source)
+                outbound::connect(Protocol::Tcp, backend, source)
             })?;
         let serial = poller.next_serial();
         let token = Token::new(Kind::Backend, self.token.index(), serial);
-        let watched = match origin {
-            Origin::Spare => poller.reassign_edges(&socket, token),
-            Origin::New | Origin::Other => poller.watch_edges(&socket, token),
-        };
-        watched.map_err(|_| Cause::Resources)?;
-        self.back = Some(Leg::new(End::new(socket, Nagle::Unwritten), origin, claim, serial));
+        poller.watch_edges(&socket, token).map_err(|_| Cause::Resources)?;
+        self.back = Some(Leg::new(End::new(socket, Nagle::Unwritten), claim, serial));
         self.enter(Stage::Connecting { dial, accepted: false }, poller);
         Ok(())
     }
 
-    pub fn retry(&mut self, poller: &mut Poller, scratch: &mut Scratch, error: &io::Error) -> Step {
+    pub fn retry(&mut self, poller: &mut Poller, error: &io::Error) -> Step {
         let (Stage::Connecting { mut dial, .. }, Some(leg)) =
             (mem::replace(&mut self.stage, Stage::Resolving), self.back.take())
         else {
@@ -57,15 +53,22 @@ impl Connection {
         };
         self.client.fail_try(&mut dial, &leg.claim, error, poller.now);
         drop(leg);
-        self.connect(dial, poller, scratch)
+        self.connect(dial, poller)
     }
 
-    /// Takes in news from the backend, and says whether the relay can begin.
-    pub fn meet_backend(&mut self, poller: &mut Poller, scratch: &mut Scratch) -> Step<bool> {
+    /// Takes in news from the backend, and begins to relay if it can.
+    pub fn meet_backend(&mut self, poller: &mut Poller, scratch: &mut Scratch) -> Step<Need> {
+        let is_open = self.establish(poller, scratch)?;
+        let need = if is_open { self.relay(poller, scratch)? } else { Need::Event };
+        self.back.iter().for_each(|leg| outbound::finish_handshake(&leg.end.socket));
+        Ok(need)
+    }
+
+    fn establish(&mut self, poller: &mut Poller, scratch: &mut Scratch) -> Step<bool> {
         match self.open_backend(poller, scratch) {
             Ok(true) => {}
             Ok(false) => return Ok(false),
-            Err(error) => return self.retry(poller, scratch, &error).map(|()| false),
+            Err(error) => return self.retry(poller, &error).map(|()| false),
         }
         let Some(leg) = &mut self.back else { return Ok(false) };
         leg.claim.note_success();

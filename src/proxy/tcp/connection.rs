@@ -13,7 +13,6 @@ use crate::pool::{Claim, Hold};
 use crate::proxy::client::{Client, Dial, Step};
 use crate::proxy::meter::Meter;
 use crate::proxy::poller::{Kind, Poller, Timer, Token};
-use crate::proxy::spares::{Origin, Spares};
 use crate::proxy::stats::{Cause, Side};
 
 /// For a fixed reply to be taken.
@@ -35,16 +34,15 @@ pub struct Connection {
 pub struct Leg {
     pub end: End,
     pub claim: Claim,
-    origin: Origin,
     serial: u16,
     pulse: Pulse,
     meter: Meter,
 }
 
 impl Leg {
-    pub fn new(end: End, origin: Origin, claim: Claim, serial: u16) -> Self {
+    pub fn new(end: End, claim: Claim, serial: u16) -> Self {
         let meter = Meter::starting_at([end.sent, end.received]);
-        Self { end, claim, origin, serial, pulse: Pulse::Unwatched, meter }
+        Self { end, claim, serial, pulse: Pulse::Unwatched, meter }
     }
 
     pub fn falls_due(&mut self) -> bool {
@@ -53,14 +51,6 @@ impl Leg {
 
     pub fn report_bytes(&mut self) {
         self.meter.report([self.end.sent, self.end.received], &self.claim);
-    }
-
-    /// One that has lasted has keepalive on, and has earned its socket's cost in any case.
-    fn retire(self, spares: &mut Spares) {
-        let Self { end, claim, origin, pulse, .. } = self;
-        if end.shut && end.eof && end.failed.is_none() && pulse == Pulse::Unwatched {
-            spares.keep(end.socket, origin, &claim.address);
-        }
     }
 }
 
@@ -133,10 +123,7 @@ impl Connection {
                 false => Ok(Need::Event),
             },
             Stage::Resolving => self.set_out(poller, scratch),
-            Stage::Connecting { .. } => match self.meet_backend(poller, scratch)? {
-                true => self.relay(poller, scratch),
-                false => Ok(Need::Event),
-            },
+            Stage::Connecting { .. } => self.meet_backend(poller, scratch),
             Stage::Replying
                 if self.front.flush(&mut scratch.pipes) || self.front.failed.is_some() =>
             {
@@ -191,9 +178,7 @@ impl Connection {
         // Waiting for a rate limit is not silence.
         let was_held_back = throttles.into_iter().flatten().any(|resumes| resumes > self.active);
         match (&self.stage, self.patience()) {
-            (Stage::Connecting { .. }, _) => {
-                self.retry(poller, scratch, &Errno::TIMEDOUT.into())?
-            }
+            (Stage::Connecting { .. }, _) => self.retry(poller, &Errno::TIMEDOUT.into())?,
             (Stage::Resetting { .. }, _) => return self.relay(poller, scratch),
             (Stage::Relaying, _) if was_held_back => {
                 self.active = poller.now;
@@ -223,7 +208,7 @@ impl Connection {
         }
     }
 
-    pub fn close(mut self, poller: &mut Poller, spares: &mut Spares, cause: Cause) {
+    pub fn close(mut self, poller: &mut Poller, cause: Cause) {
         poller.set_timer(&mut self.timer, self.token, None);
         self.back.iter_mut().for_each(Leg::report_bytes);
         let timed_out = matches!(cause, Cause::IdleTimeout | Cause::HalfCloseTimeout);
@@ -242,10 +227,5 @@ impl Connection {
             }
         }
         self.client.leave(cause, sent, poller.now);
-        // The client hears first.
-        drop(self.front);
-        if let Some(leg) = self.back.filter(|leg| cause == Cause::Done && leg.end.tls.is_none()) {
-            leg.retire(spares);
-        }
     }
 }

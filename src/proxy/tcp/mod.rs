@@ -105,7 +105,6 @@ impl Connections {
     /// `doubts` says that some backend with connections is not simply to keep them.
     pub fn tick(&mut self, poller: &mut Poller, doubts: bool) {
         self.scratch.pipes.tick();
-        self.scratch.spares.clear();
         for index in self.moved.drain(..) {
             // If another has the place by now, an early report does it no harm.
             let leg = self.slab.get_mut(index).and_then(|connection| connection.back.as_mut());
@@ -130,9 +129,7 @@ impl Connections {
     }
 
     pub fn close_all(&mut self, poller: &mut Poller, cause: Cause) {
-        self.slab
-            .drain()
-            .for_each(|connection| connection.close(poller, &mut self.scratch.spares, cause));
+        self.slab.drain().for_each(|connection| connection.close(poller, cause));
     }
 
     fn conclude(&mut self, poller: &mut Poller, index: usize, step: Step<Need>) {
@@ -143,7 +140,7 @@ impl Connections {
             Ok(Need::Event) => {}
             Ok(Need::Turn) => self.unfinished.push(self.slab[index].token),
             Ok(Need::Answer) => self.resolving.push(self.slab[index].token),
-            Err(cause) => self.slab.remove(index).close(poller, &mut self.scratch.spares, cause),
+            Err(cause) => self.slab.remove(index).close(poller, cause),
         }
     }
 }

@@ -8,8 +8,6 @@ use rustix::pipe::splice;
 
 use super::end::{End, Held, SPLICE};
 use super::pipes::{PIPE_BYTES, Pipe, Pipes};
-use crate::plan::Protocol;
-use crate::proxy::spares::Spares;
 use crate::sys;
 
 const BUFFER_BYTES: usize = 64 << 10;
@@ -25,16 +23,11 @@ const TURN_BYTES: usize = 32 << 10;
 pub struct Scratch {
     pub buffer: Box<[u8]>,
     pub pipes: Pipes,
-    pub spares: Spares,
 }
 
 impl Scratch {
     pub fn new() -> Self {
-        Self {
-            buffer: vec![0; BUFFER_BYTES].into(),
-            pipes: Pipes::default(),
-            spares: Spares::new(Protocol::Tcp),
-        }
+        Self { buffer: vec![0; BUFFER_BYTES].into(), pipes: Pipes::default() }
     }
 }
 

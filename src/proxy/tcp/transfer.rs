@@ -16,7 +16,6 @@ use crate::pool::Backend;
 use crate::proxy::listener::Local;
 use crate::proxy::poller::{Kind, Poller, Token};
 use crate::proxy::sockets::local_address;
-use crate::proxy::spares::Origin;
 use crate::proxy::transfer::{EndRecord, Flow, Parcel, Record, Shipment, Sink, mismatch};
 
 impl Connection {
@@ -111,8 +110,7 @@ impl Connections {
             restore(&mut back, &ends[1], bytes.split_off(ends[0].held.min(bytes.len())));
             restore(&mut connection.front, &ends[0], bytes);
             connection.client.readmit(poller.now);
-            connection.back =
-                Some(Leg::new(back, Origin::Other, connection.client.reclaim(backend), serial));
+            connection.back = Some(Leg::new(back, connection.client.reclaim(backend), serial));
             (connection.stage, connection.active) = (Stage::Relaying, record.active(poller.now));
             connection.arm(poller);
         } else if !bytes.is_empty() {

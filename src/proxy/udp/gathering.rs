@@ -3,7 +3,7 @@
 //! A worker that reads each datagram as it comes keeps up by spending a whole core on batches of
 //! one or two. A short rest, like a network card's interrupt moderation, gives it runs that leave
 //! as single packets. Clients that wait for each reply on a very short path would be slowed by
-//! it, so it is kept up only while as many datagrams get through as without.
+//! it, so it is kept up only while nine in ten as many datagrams get through as without.
 
 use std::time::{Duration, Instant};
 

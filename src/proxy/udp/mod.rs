@@ -3,6 +3,7 @@
 mod gathering;
 mod requests;
 mod session;
+mod spares;
 mod transfer;
 
 use std::collections::hash_map::{Entry, HashMap};
@@ -16,9 +17,9 @@ use slab::Slab;
 
 use self::gathering::Gathering;
 use self::session::{Key, Session};
+use self::spares::{Provenance, Spares};
 use super::poller::{Kind, Poller, Token};
 use super::post::Manned;
-use super::spares::{Origin, Spares};
 use super::stats::{Cause, Side};
 use crate::plan::Protocol;
 use crate::sys::mmsg::{Batch, Outgoing};
@@ -52,7 +53,7 @@ pub struct Sessions {
 }
 
 impl Sessions {
-    pub fn new() -> Self {
+    pub fn new(spares: usize) -> Self {
         Self {
             slab: Slab::new(),
             index: HashMap::default(),
@@ -64,7 +65,7 @@ impl Sessions {
             turns: Vec::new(),
             deferred: Vec::new(),
             moved: Vec::new(),
-            spares: Spares::new(Protocol::Udp),
+            spares: Spares::new(spares),
             gathering: Gathering::new(Instant::now()),
             may_gather: false,
             read: 0,
@@ -74,9 +75,9 @@ impl Sessions {
 
     fn insert(&mut self, poller: &mut Poller, mut session: Session) -> io::Result<usize> {
         session.token = Token::new(Kind::Session, self.slab.vacant_key(), poller.next_serial());
-        match session.origin {
-            Origin::Spare => poller.reassign_datagrams(&session.socket, session.token)?,
-            Origin::New | Origin::Other => {
+        match session.provenance {
+            Provenance::Spare => poller.reassign_datagrams(&session.socket, session.token)?,
+            Provenance::New | Provenance::Other => {
                 poller.watch_datagrams(&session.socket, session.token)?
             }
         }
@@ -94,7 +95,7 @@ impl Sessions {
         let Some(key) =
             self.slab.get(token.index()).filter(|it| it.token == token).map(|it| it.key)
         else {
-            // Either its session has just ended, or a datagram has slipped into a spare.
+            // Either its session has just ended, or a datagram is left in a spare.
             return self.spares.clear();
         };
         if self.batch.free() < REPLIES_PER_TURN || self.replies_post != key.post {
@@ -241,7 +242,7 @@ impl Sessions {
         session.report_bytes();
         session.client.leave(cause, session.sent, poller.now);
         if cause == Cause::Done && !session.held_back {
-            self.spares.keep(session.socket, session.origin, &session.claim.address);
+            self.spares.keep(session.socket, session.provenance, &session.claim.address);
         }
     }
 }

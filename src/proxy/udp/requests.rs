@@ -165,11 +165,13 @@ impl Sessions {
             }
             Err(cause) => Err(cause),
         };
-        let (claim, (socket, origin)) =
+        let (claim, (socket, provenance)) =
             dialled.inspect_err(|&cause| client.log(cause, [0; 2], poller.now))?;
         client.note_connected(poller.now);
         let session = Session::new(key, client, socket, claim, poller.now);
-        self.insert(poller, Session { origin, ..session }).map(Some).map_err(|_| Cause::Resources)
+        self.insert(poller, Session { provenance, ..session })
+            .map(Some)
+            .map_err(|_| Cause::Resources)
     }
 
     fn queue(&mut self, poller: &Poller, index: usize, slot: usize) -> Step {

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
+use super::spares::Provenance;
 use crate::pool::{BackendId, Claim, Hold};
 use crate::proxy::client::Client;
 use crate::proxy::meter::Meter;
 use crate::proxy::poller::{Kind, Timer, Token};
-use crate::proxy::spares::Origin;
 use crate::proxy::stats::Cause;
 use crate::sys::mmsg::Path;
 
@@ -29,7 +29,7 @@ pub struct Session {
     pub token: Token,
     pub client: Client,
     pub socket: Socket,
-    pub origin: Origin,
+    pub provenance: Provenance,
     pub claim: Claim,
     pub timer: Timer,
     pub active: Instant,
@@ -50,7 +50,7 @@ impl Session {
             token: Token::new(Kind::Session, 0, 0),
             client,
             socket,
-            origin: Origin::Other,
+            provenance: Provenance::Other,
             claim,
             timer: Timer::default(),
             active: now,
