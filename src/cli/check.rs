@@ -5,18 +5,14 @@ use std::io::{self, Write as _};
 
 use super::Options;
 use crate::admin::status::PoolStatus;
+use crate::app;
 use crate::cluster::Chooser;
 use crate::hooks::Compiled;
 use crate::plan::Problem;
-use crate::{app, config};
 
 pub fn run(options: &Options, live: bool) -> Result<(), Problem> {
-    let source = options.source()?;
-    if config::is_blank(&source) {
-        let path = source.path.display();
-        let _ = writeln!(io::stderr(), "warning: {path} is empty, so the defaults apply");
-    }
-    let plan = options.overrule(config::parse(&source)?)?;
+    let plan =
+        options.clone().read(false, |warning| _ = writeln!(io::stderr(), "warning: {warning}"))?;
     let assignment = app::assign_clusters(&mut Chooser::default(), &plan, |_| false)?;
     let (mut found, mut rendered) = (Vec::new(), Vec::new());
     if live {

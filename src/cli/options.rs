@@ -3,7 +3,6 @@
 use std::env;
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -84,8 +83,20 @@ impl Options {
         })
     }
 
-    pub fn source(&self) -> Result<Arc<Source>, Problem> {
-        self.file().as_deref().map_or_else(|| Ok(config::defaults()), Source::read)
+    /// [`Origin::load`], for a caller that may have no log to `warn` in.
+    pub fn read(&mut self, running: bool, warn: impl FnOnce(&str)) -> Result<Plan, Problem> {
+        // Once a file has been found it stays the config, and its absence is an error.
+        self.config = self.file();
+        let source = self.config.as_deref().map_or_else(|| Ok(config::defaults()), Source::read)?;
+        if config::is_blank(&source) {
+            let path = source.path.display();
+            if running {
+                return Err(Problem::new(format!("{path} is empty"))
+                    .hint("write `{}` in it if you mean the defaults"));
+            }
+            warn(&format!("{path} is empty, so the defaults apply"));
+        }
+        self.overrule(config::parse(&source)?)
     }
 
     /// Puts the flags in the place of what the file says, and checks the result.
@@ -122,18 +133,7 @@ fn set(variable: &str) -> Option<std::ffi::OsString> {
 
 impl Origin for Options {
     fn load(&mut self, running: bool) -> Result<Plan, Problem> {
-        // Once a file has been found it stays the config, and its absence is an error.
-        self.config = self.file();
-        let source = self.source()?;
-        if config::is_blank(&source) {
-            let path = source.path.display();
-            if running {
-                return Err(Problem::new(format!("{path} is empty"))
-                    .hint("write `{}` in it if you mean the defaults"));
-            }
-            tracing::warn!("{path} is empty, so the defaults apply");
-        }
-        self.overrule(config::parse(&source)?)
+        self.read(running, |warning| tracing::warn!("{warning}"))
     }
 
     fn file(&self) -> Option<PathBuf> {

@@ -21,7 +21,10 @@ pub(super) fn connect(
     backend: &Address,
     source: Option<Source>,
 ) -> io::Result<Socket> {
-    let address = socket_address(backend)?;
+    let address = match backend {
+        Address::Inet(address) => SockAddr::from(*address),
+        Address::Unix(path) => SockAddr::unix(path)?,
+    };
     let socket = new_socket(address.domain(), protocol)?;
     match protocol {
         _ if address.is_unix() => {}
@@ -40,12 +43,11 @@ pub(super) fn connect(
         }
         socket.bind(&source.into())?;
     }
-    connect_with(socket, backend)
+    connect_with(socket, &address)
 }
 
-pub(super) fn connect_with(socket: Socket, backend: &Address) -> io::Result<Socket> {
-    match socket.connect(&socket_address(backend)?).map_err(|error| sharpen(error, backend.inet()))
-    {
+pub(super) fn connect_with(socket: Socket, backend: &SockAddr) -> io::Result<Socket> {
+    match socket.connect(backend).map_err(|error| sharpen(error, backend.as_socket())) {
         Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
         _ => Ok(socket),
     }
@@ -56,13 +58,6 @@ pub(super) fn connect_with(socket: Socket, backend: &Address) -> io::Result<Sock
 /// which would stall a backend that writes its first answer in pieces.
 pub(super) fn finish_handshake(socket: &Socket) {
     let _ = socket.set_tcp_quickack(true);
-}
-
-fn socket_address(address: &Address) -> io::Result<SockAddr> {
-    match address {
-        Address::Inet(address) => Ok((*address).into()),
-        Address::Unix(path) => SockAddr::unix(path),
-    }
 }
 
 /// EADDRNOTAVAIL means either that source ports have run out, which is this host's trouble and

@@ -8,6 +8,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, connect_unspec, recv};
@@ -46,18 +47,20 @@ impl Spares {
         backend: &Address,
         source: Option<Source>,
     ) -> io::Result<(Socket, Provenance)> {
-        let Some(spares) = self.for_reaching(backend).filter(|_| source.is_none()) else {
+        let Some(address) = backend.inet().filter(|_| source.is_none()) else {
             return Ok((outbound::connect(Protocol::Udp, backend, source)?, Provenance::Other));
         };
-        match spares.pop_front().filter(is_empty) {
-            Some(socket) => Ok((outbound::connect_with(socket, backend)?, Provenance::Spare)),
+        match self.for_reaching(address).pop_front().filter(is_empty) {
+            Some(socket) => {
+                Ok((outbound::connect_with(socket, &address.into())?, Provenance::Spare))
+            }
             None => Ok((outbound::connect(Protocol::Udp, backend, None)?, Provenance::New)),
         }
     }
 
     pub fn keep(&mut self, socket: Socket, provenance: Provenance, backend: &Address) {
         let most = self.most;
-        if let Some(spares) = self.for_reaching(backend)
+        if let Some(spares) = backend.inet().map(|address| self.for_reaching(address))
             && provenance != Provenance::Other
             && spares.len() < most
             && connect_unspec(&socket).is_ok()
@@ -70,8 +73,8 @@ impl Spares {
         self.sockets.iter_mut().for_each(VecDeque::clear);
     }
 
-    fn for_reaching(&mut self, backend: &Address) -> Option<&mut VecDeque<Socket>> {
-        Some(&mut self.sockets[usize::from(backend.inet()?.is_ipv6())])
+    fn for_reaching(&mut self, backend: SocketAddr) -> &mut VecDeque<Socket> {
+        &mut self.sockets[usize::from(backend.is_ipv6())]
     }
 }
 
