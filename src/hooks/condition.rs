@@ -11,9 +11,15 @@ use crate::plan::{Plan, Problem, Trigger};
 /// The parser recurses, so its input is bounded.
 const MAX_BYTES: usize = 4096;
 const MAX_NESTING: usize = 16;
+/// What comes before the name of a field or a key.
+const SELECTORS: [&str; 3] = [".", "[\"", "['"];
 
 #[derive(Clone)]
-pub struct Condition(Arc<Program>);
+pub struct Condition {
+    program: Arc<Program>,
+    /// The expression without its spaces.
+    text: Arc<str>,
+}
 
 impl Condition {
     pub fn compile(trigger: &Trigger, plan: &Plan, example: &World) -> Result<Self, Problem> {
@@ -32,7 +38,10 @@ impl Condition {
         let program = program.map_err(|errors| {
             refuse(errors.errors.first().map(|error| error.msg.clone()).unwrap_or_default())
         })?;
-        let condition = Self(Arc::new(program));
+        let condition = Self {
+            program: Arc::new(program),
+            text: trigger.satisfied.split_whitespace().collect::<String>().into(),
+        };
 
         let pod = json!({ "name": "", "namespace": "", "labels": {}, "node": "", "phase": "", "ready": true, "services": [""] });
         let node = json!({ "name": "", "labels": {}, "ready": true, "unschedulable": false, "pods": [pod] });
@@ -56,9 +65,7 @@ impl Condition {
             return Err(refuse(format!("there is no pool or field `{name}`")));
         }
         let is_label = |key: &str| {
-            [".", "[\"", "['"]
-                .iter()
-                .any(|way| trigger.satisfied.contains(&format!("labels{way}{key}")))
+            SELECTORS.iter().any(|way| condition.text.contains(&format!("labels{way}{key}")))
         };
         let may_come = |key: &str| is_label(key) || is_late(key);
         match condition.execute(&variables) {
@@ -75,8 +82,19 @@ impl Condition {
         }
     }
 
-    pub fn has_variable(&self, variable: &str) -> bool {
-        self.0.references().has_variable(variable)
+    /// Whether it needs the cluster's objects of a kind. A node or a service has `pods`, and a pod
+    /// has `services`, but a pool or a label may merely be called so.
+    pub fn reads(&self, kind: &str) -> bool {
+        let is_field = |way: &&str| {
+            let selector = format!("{way}{kind}");
+            let mut owners = self.text.match_indices(&selector).map(|(at, _)| &self.text[..at]);
+            owners.any(|owner| !owner.ends_with("pools") && !owner.ends_with("labels"))
+        };
+        self.has_variable(kind) || (kind != "nodes" && SELECTORS.iter().any(is_field))
+    }
+
+    fn has_variable(&self, variable: &str) -> bool {
+        self.program.references().has_variable(variable)
     }
 
     pub fn is_satisfied(&self, variables: &Json) -> Result<bool, String> {
@@ -93,7 +111,7 @@ impl Condition {
     }
 
     fn execute(&self, variables: &Json) -> Result<Value, ExecutionError> {
-        let (mut context, references) = (Context::default(), self.0.references());
+        let (mut context, references) = (Context::default(), self.program.references());
         for (name, value) in variables
             .as_object()
             .into_iter()
@@ -102,7 +120,7 @@ impl Condition {
         {
             context.add_variable_from_value(name, convert(value));
         }
-        self.0.execute(&context)
+        self.program.execute(&context)
     }
 }
 

@@ -34,14 +34,12 @@ use crate::plan::{self, Plan, Problem};
 /// Checks a plan's hooks, and notes in it what its triggers need of the cluster.
 pub fn prepare(plan: &mut Plan) -> Result<(), Problem> {
     let (compiled, hooks) = (Compiled::new(plan)?, &mut plan.hooks);
-    let has_variable =
-        |name| compiled.conditions.iter().any(|condition| condition.has_variable(name));
-    let has_field = |field| hooks.triggers.iter().any(|trigger| trigger.satisfied.contains(field));
+    let reads = |kind| compiled.conditions.iter().any(|condition| condition.reads(kind));
     let is_proxied =
         |url: &String| url.parse().is_ok_and(|url| webhook::service_proxy_path(&url).is_some());
-    hooks.reads.nodes = has_variable("nodes");
-    hooks.reads.services = has_variable("services") || has_field(".services");
-    hooks.reads.pods = has_variable("pods") || has_field(".pods");
+    hooks.reads.nodes = reads("nodes");
+    hooks.reads.services = reads("services");
+    hooks.reads.pods = reads("pods");
     hooks.reads.service_proxy = hooks
         .triggers
         .iter()
@@ -111,9 +109,6 @@ impl Hooks {
     }
 
     pub fn follow(&mut self, plan: &Plan, compiled: Compiled) {
-        self.board.retain(|kind, name| {
-            kind != triggers::KIND || plan.hooks.triggers.iter().any(|it| it.name == name)
-        });
         self.triggers.replan(&plan.hooks);
         self.compiled.send_replace(Rc::new(compiled));
     }

@@ -54,7 +54,9 @@ pub async fn run(
         {}
         let (hooks, now) =
             (compiled.borrow_and_update().clone(), world.borrow_and_update().clone());
-        if !now.answered || (hooks.templates.is_empty() && hooks.commands.is_empty()) {
+        let has_none = hooks.templates.is_empty() && hooks.commands.is_empty();
+        board.retain(|kind, _| kind != KIND || !has_none);
+        if !now.answered || has_none {
             failures = 0;
             continue;
         }

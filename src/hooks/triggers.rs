@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::mem;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use crate::backoff::backoff;
 use crate::cluster::{Link, Term};
 use crate::plan::{Change, Enforcement, Hooks, Scale, Trigger};
 
-pub const KIND: &str = "trigger";
+const KIND: &str = "trigger";
 
 /// What the triggers see at one look.
 pub struct Sight {
@@ -40,7 +41,6 @@ pub struct LastLook {
 pub struct Triggers {
     pub due: Option<Instant>,
     period: Duration,
-    plans: Rc<[Trigger]>,
     memory: Rc<RefCell<Memory>>,
     board: Board,
     running: Option<AbortOnDropHandle<()>>,
@@ -48,6 +48,8 @@ pub struct Triggers {
 
 #[derive(Default)]
 struct Memory {
+    /// A round may outlast a reload, so it asks whether these are still the ones it began with.
+    plans: Rc<[Trigger]>,
     /// What was seen at the last look that left nothing to be done.
     settled: Option<(Value, Vec<bool>)>,
     records: HashMap<String, Record>,
@@ -59,30 +61,33 @@ struct Record {
     /// Until when it is passed over, for its cooldown or after a failure.
     rests: Option<Instant>,
     failures: u32,
+    /// Its expression failed at the last look.
+    is_faulty: bool,
     /// What it was last enforced for.
     enforced_for: Option<Value>,
 }
 
+impl Memory {
+    fn forget_the_removed(&mut self, board: &Board) {
+        let is_planned = |name: &str| self.plans.iter().any(|trigger| trigger.name == name);
+        self.records.retain(|name, _| is_planned(name));
+        board.retain(|kind, name| kind != KIND || is_planned(name));
+    }
+}
+
 impl Triggers {
     pub fn new(board: Board) -> Self {
-        Self {
-            due: None,
-            period: Duration::ZERO,
-            plans: Rc::default(),
-            memory: Rc::default(),
-            board,
-            running: None,
-        }
+        Self { due: None, period: Duration::ZERO, memory: Rc::default(), board, running: None }
     }
 
     pub fn replan(&mut self, hooks: &Hooks) {
-        if *self.plans != hooks.triggers || self.period != hooks.trigger_period {
-            (self.plans, self.period) = (hooks.triggers.clone().into(), hooks.trigger_period);
+        let memory = &mut *self.memory.borrow_mut();
+        if *memory.plans != hooks.triggers || self.period != hooks.trigger_period {
+            (memory.plans, self.period) = (hooks.triggers.clone().into(), hooks.trigger_period);
             // Not at once: health is not known until the first checks are in.
-            self.due = (!self.plans.is_empty()).then(|| Instant::now() + self.period);
-            let mut memory = self.memory.borrow_mut();
+            self.due = (!hooks.triggers.is_empty()).then(|| Instant::now() + self.period);
             (memory.settled, memory.last_look) = (None, LastLook::default());
-            memory.records.retain(|name, _| self.plans.iter().any(|trigger| trigger.name == *name));
+            memory.forget_the_removed(&self.board);
         }
     }
 
@@ -97,8 +102,8 @@ impl Triggers {
                 (variables, ours) == (&sight.variables, &sight.ours)
             });
         if !unchanged && self.running.as_ref().is_none_or(|task| task.is_finished()) {
-            let round =
-                round(self.plans.clone(), compiled, sight, self.memory.clone(), self.board.clone());
+            let triggers = self.memory.borrow().plans.clone();
+            let round = round(triggers, compiled, sight, self.memory.clone(), self.board.clone());
             self.running = Some(AbortOnDropHandle::new(spawn_local(round)));
         }
     }
@@ -116,6 +121,10 @@ async fn round(
         conditions.iter().map(|it| it.is_satisfied(&variables)).collect::<Vec<_>>()
     });
     let verdicts = verdicts.await.unwrap_or_default();
+    let is_current = || Rc::ptr_eq(&triggers, &memory.borrow().plans);
+    if !is_current() {
+        return;
+    }
     let judged = triggers.iter().zip(&verdicts).zip(&sight.ours).filter(|(_, ours)| **ours);
     memory.borrow_mut().last_look = LastLook {
         verdicts: judged.map(|((it, verdict), _)| (it.name.clone(), verdict.clone())).collect(),
@@ -132,6 +141,9 @@ async fn round(
         {
             let mut memory = memory.borrow_mut();
             let record = memory.records.entry(trigger.name.clone()).or_default();
+            if mem::replace(&mut record.is_faulty, verdict.is_err()) && verdict == Ok(true) {
+                board.note(KIND, &trigger.name, Ok("its expression holds".into()));
+            }
             match verdict {
                 Ok(true) => record.enforced_for = None,
                 Err(ref why) => board.note(
@@ -166,8 +178,10 @@ async fn round(
         // While it rests, those after it have their turn.
         settled &= outcome.is_ok() && trigger.cooldown.is_zero();
         board.note(KIND, &trigger.name, outcome);
+        memory.forget_the_removed(&board);
         break;
     }
+    settled &= is_current();
     memory.borrow_mut().settled = settled.then_some((sight.variables, sight.ours));
 }
 
@@ -212,7 +226,7 @@ async fn scale(
             Change::By(by @ 0..) => count.saturating_add(by).clamp(*min, *max).max(*count),
             Change::By(by) => count.saturating_add(by).clamp(*min, *max).min(*count),
         };
-        let before = std::mem::replace(count, wanted);
+        let before = mem::replace(count, wanted);
         if before == wanted {
             return Ok(format!("{namespace}/{name} stays at {before}"));
         }

@@ -11,6 +11,7 @@ use hyper::{Request, Response, Uri};
 use rustls::pki_types::ServerName;
 use serde_json::Value;
 use tokio::net::TcpStream;
+use tokio::task::spawn_blocking;
 use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
 
@@ -89,11 +90,16 @@ async fn post_directly(url: &Uri, body: Vec<u8>) -> Result<Vec<u8>, Failure> {
     let addresses: Vec<_> = ips.into_iter().map(|ip| SocketAddr::new(ip, port(url))).collect();
     let stream = TcpStream::connect(&addresses[..]).await?;
     let stream = if is_secure(url) {
-        let settings = tls::client(&tls::Client {
-            verify: Some(tls::system_bundle().ok_or("this host has no CA bundle")?),
-            send_name: true,
-            ..tls::Client::default()
-        })?;
+        // Reading some 150 certificates would hold up the control plane.
+        let settings = spawn_blocking(|| {
+            let bundle = tls::system_bundle().ok_or("this host has no CA bundle")?;
+            tls::client(&tls::Client {
+                verify: Some(bundle),
+                send_name: true,
+                ..Default::default()
+            })
+        });
+        let settings = settings.await??;
         let connector = TlsConnector::from(std::sync::Arc::new(settings));
         Either::Left(connector.connect(ServerName::try_from(host.to_owned())?, stream).await?)
     } else {

@@ -180,6 +180,17 @@ fn a_failure_is_no_longer_shown_once_its_cause_is_undone() {
 }
 
 #[test]
+fn a_failing_command_that_is_removed_is_no_longer_shown() {
+    isolate();
+    let doorman = Doorman::start(&config("127.0.1.1", "commands: [{run: 'false'}]"));
+    doorman.wait_for_hook_runs("failed", 1);
+
+    doorman.reload(&config("127.0.1.1", ""));
+
+    eventually_eq("series", 0, || doorman.metrics().select("doorman_hook_ok", &[]).count());
+}
+
+#[test]
 fn commands_run_in_order_with_the_pools_and_without_sockets() {
     isolate();
     let backend = TcpBackend::manual("127.0.1.1:8080");

@@ -70,6 +70,48 @@ fn two_triggers_are_never_enforced_at_once_even_across_a_reload() {
 }
 
 #[test]
+fn a_trigger_that_comes_during_an_enforcement_is_looked_at_though_nothing_else_changes() {
+    isolate();
+    let hang = "echo begun >>runs; while test -e hang; do sleep 0.05; done";
+    let old = format!("name: old, satisfied: 'false', enforce: {{run: '{hang}'}}");
+    let setup = Setup::new().config(&config(&[&old]));
+    let hang = setup.home.write("hang", "");
+    let doorman = setup.start();
+    wait_for_runs(&doorman, &["begun"]);
+
+    doorman.reload(&config(&[&format!("name: new, satisfied: 'false', {NOTE}")]));
+    fs::remove_file(hang).unwrap();
+
+    wait_for_runs(&doorman, &["begun", "new"]);
+    assert_eq!(doorman.metrics().select("doorman_hook_ok", &["name=old"]).count(), 0);
+}
+
+#[test]
+fn an_expression_that_holds_again_is_no_longer_shown_as_failed() {
+    isolate();
+    let backend = TcpBackend::manual(BACK);
+    let trigger = format!("name: ratio, satisfied: '1 / pools.web.connections == 1', {NOTE}");
+    let doorman = Doorman::start(&config(&[&trigger]));
+    doorman.wait_for_hook_runs("failed", 1);
+
+    let _connection = backend.connect_through(FRONT);
+
+    doorman.wait_for_metric("doorman_hook_ok", &["name=ratio"], 1);
+}
+
+#[test]
+fn check_asks_for_a_cluster_only_if_an_expression_reads_one() {
+    isolate();
+    let of_pool = r#"pools.web.nodes.all(n, n.labels.pods == "" || n.labels["services"] == "")"#;
+    let check = |expression| {
+        let trigger = format!("name: any, satisfied: '{expression}', {NOTE}");
+        Setup::new().config(&config(&[&trigger])).run(&["check"])
+    };
+    check(of_pool).success();
+    check("nodes.all(n, n.ready)").fails_with(&["kubeconfig"]);
+}
+
+#[test]
 fn a_cooldown_gives_later_triggers_their_turn() {
     isolate();
     let backend = TcpBackend::manual(BACK);
@@ -220,4 +262,8 @@ fn pods_are_matched_to_their_services_and_nodes(cluster: &Cluster, doorman: &Doo
     ]);
 
     wait_for_runs(doorman, &["seen"]);
+
+    let by_index = r#"!nodes.exists(n, size(n[ "pods" ]) == 1)"#;
+    doorman.reload(&config(&[&format!("name: indexed, satisfied: '{by_index}', {NOTE}")]));
+    wait_for_runs(doorman, &["seen", "indexed"]);
 }
