@@ -86,7 +86,7 @@ impl Node {
         let (found, hint) = match &self.value {
             Value::Null => ("nothing".into(), "give it a value, or remove it"),
             Value::Text(text) => {
-                (format!("`{text}`"), "the config reference lists what each key takes")
+                (format!("`{text}`"), "docs/configuration.md lists what each key takes")
             }
             Value::List(_) => ("a list".into(), "remove the `-` or the brackets"),
             Value::Map(_) => {

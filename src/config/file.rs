@@ -1,7 +1,6 @@
 //! The shape of the YAML file. A map's first key is the one that a plain value sets.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -9,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::de::At;
 use super::values::{
-    Count, DnsServer, LabelText, ListenAddress, Name, NamePattern, Parsed, Rate, Sender,
+    Count, DnsServer, Ip, LabelText, ListenAddress, Name, NamePattern, Parsed, Rate, Sender,
     ServerName, Span, UrlPath, Wait,
 };
 use super::{composite, edge, hooks};
@@ -103,7 +102,7 @@ pub struct Pool {
     pub proxy_protocol: Option<ProxyVersion>,
     #[serde(default, deserialize_with = "present")]
     pub backend_tls: Option<At<BackendTls>>,
-    pub source_address: Option<Parsed<IpAddr>>,
+    pub source_address: Option<Parsed<Ip>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -1,7 +1,6 @@
 //! `templates`, `commands` and `triggers`: their shape, and their lowering.
 
 use std::collections::HashSet;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +11,7 @@ use serde::Deserialize;
 use super::beside;
 use super::de::At;
 use super::file::File;
-use super::values::{Name, ObjectName, Parsed, Span, Url, span};
+use super::values::{Ip, Name, ObjectName, Parsed, Replicas, Span, Url, span};
 use crate::plan::{self, Change, Enforcement, Hooks, Problem, Source};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -59,7 +58,7 @@ pub struct Trigger {
     satisfied: At<String>,
     enforce: At<Enforce>,
     cooldown: Option<Parsed<Span>>,
-    when_holding: Option<Parsed<IpAddr>>,
+    when_holding: Option<Parsed<Ip>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -76,10 +75,10 @@ struct Scale {
     deployment: Option<Parsed<ObjectName>>,
     stateful_set: Option<Parsed<ObjectName>>,
     namespace: Option<Parsed<ObjectName>>,
-    to: Option<Parsed<u16>>,
-    by: Option<Parsed<i16>>,
-    min: Option<Parsed<u16>>,
-    max: Option<Parsed<u16>>,
+    to: Option<Parsed<Replicas<u16>>>,
+    by: Option<Parsed<Replicas<i16>>>,
+    min: Option<Parsed<Replicas<u16>>>,
+    max: Option<Parsed<Replicas<u16>>>,
 }
 
 pub fn lower(source: &Arc<Source>, file: &mut File) -> Result<Hooks, Problem> {
@@ -122,7 +121,7 @@ pub fn lower(source: &Arc<Source>, file: &mut File) -> Result<Hooks, Problem> {
             place: source.place(entry.satisfied.offset),
             enforce: enforcement(entry.enforce.value).map_err(placed(entry.enforce.offset))?,
             cooldown: span(&entry.cooldown).unwrap_or_default(),
-            when_holding: entry.when_holding.map(|ip| ip.0),
+            when_holding: entry.when_holding.map(|ip| ip.0.0),
         });
     }
     Ok(hooks)
@@ -187,17 +186,17 @@ fn scale(entry: Scale) -> Result<plan::Scale, &'static str> {
         (None, Some(name)) => ("statefulsets", name.0.0),
         _ => return Err("`scale` names either a `deployment` or a `statefulSet`"),
     };
-    let change = match (entry.to, entry.by) {
-        (Some(to), None) => Change::To(to.0.into()),
-        (None, Some(Parsed(1..))) if entry.max.is_none() => {
+    let change = match (entry.to.map(Parsed::get), entry.by.map(Parsed::get)) {
+        (Some(to), None) => Change::To(to),
+        (None, Some(1..)) if entry.max.is_none() => {
             return Err("scaling up `by` a number needs a `max`");
         }
-        (None, Some(by)) => Change::By(by.0.into()),
+        (None, Some(by)) => Change::By(by),
         _ => return Err("`scale` has either `to` or `by`"),
     };
     // Steps down stop short of nothing, unless told otherwise.
-    let min = entry.min.map_or(i32::from(matches!(change, Change::By(_))), |min| min.0.into());
-    let max = entry.max.map_or(i32::MAX, |max| max.0.into());
+    let min = entry.min.map_or(i32::from(matches!(change, Change::By(_))), Parsed::get);
+    let max = entry.max.map_or(i32::MAX, Parsed::get);
     if min > max {
         return Err("`min` is above `max`");
     }

@@ -55,10 +55,16 @@ pub fn parse(source: &Arc<Source>) -> Result<Plan, Problem> {
 
 /// Text pasted from a web page may hold spaces that YAML takes for letters, and nobody can see.
 fn blame_odd_space(source: &Arc<Source>, problem: Problem) -> Problem {
-    let mut odd = source.text.match_indices(|c: char| c.is_whitespace() && !c.is_ascii());
+    let is_odd = |c: char| c.is_whitespace() && !c.is_ascii();
+    let odd = source.text.match_indices(is_odd).take(100);
     let line = |place: &Place| place.excerpt().map_or(0, |excerpt| excerpt.line);
     let near = |place: &Place| line(place).abs_diff(line(&problem.place)) <= 3;
-    match odd.by_ref().take(100).map(|(offset, _)| source.place(offset)).find(near) {
+    // One in a comment or a description is not the cause.
+    let matters = |_: &Place| {
+        let mended = lower(&Source::new(&source.path, source.text.replace(is_odd, " ")));
+        mended.err().is_none_or(|left| left.message != problem.message)
+    };
+    match odd.map(|(offset, _)| source.place(offset)).find(near).filter(matters) {
         Some(place) => {
             problem.at(&place).hint("this is a non-breaking space; type an ordinary one")
         }
@@ -102,11 +108,7 @@ fn lower(source: &Arc<Source>) -> Result<Plan, Problem> {
     let election = file.leader_election.or_else(|| writes.then(At::default));
     let class = plan.services.as_ref().map(|services| services.class.as_str());
     plan.election = election.map(|entry| edge::election(source, entry, class)).transpose()?;
-    plan.home = ClusterChoice {
-        context: file.cluster.value.context,
-        kubeconfig: file.cluster.value.kubeconfig.map(|path| beside(source, &path)),
-        place: source.place(file.cluster.offset),
-    };
+    plan.home = cluster_choice(source, file.cluster);
     plan.dns_servers = file.dns.servers.into_iter().map(|server| server.0.0).collect();
     let kubeconfigs = file.kubernetes.kubeconfig_paths.into_iter();
     let contexts = file.kubernetes.contexts.into_iter();
@@ -138,7 +140,7 @@ fn read(source: &Arc<Source>) -> Result<File, Problem> {
     File::deserialize(&root).map_err(|error| Problem {
         message: error.message,
         place: source.place(error.offset.unwrap_or(root.offset)),
-        hint: error.hint.or(Some("the config reference lists what each key takes".into())),
+        hint: error.hint.or(Some("docs/configuration.md lists what each key takes".into())),
     })
 }
 
@@ -161,6 +163,11 @@ fn admin_listeners(source: &Arc<Source>, file: &mut File) -> Vec<AdminListener> 
         }
     }
     listeners
+}
+
+fn cluster_choice(source: &Arc<Source>, At { offset, value }: At<file::Cluster>) -> ClusterChoice {
+    let kubeconfig = value.kubeconfig.map(|path| beside(source, &path));
+    ClusterChoice { context: value.context, kubeconfig, place: source.place(offset) }
 }
 
 /// A path in a config file starts from that file's folder, or from home if it starts with `~/`.

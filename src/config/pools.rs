@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::access_log::Logs;
 use super::de::At;
 use super::values::{count, span};
-use super::{beside, file, health, ports, selectors};
+use super::{beside, cluster_choice, file, health, ports, selectors};
 use crate::plan::{
     ClusterChoice, FixedMember, Forward, Host, Listener, Nodes, Place, Plan, Pool, Problem, Role,
     Source,
@@ -108,11 +108,7 @@ fn nodes(
         });
     }
     let cluster = match entry.cluster.take() {
-        Some(At { offset, value }) => ClusterChoice {
-            context: value.context,
-            kubeconfig: value.kubeconfig.map(|path| beside(source, &path)),
-            place: source.place(offset),
-        },
+        Some(entry) => cluster_choice(source, entry),
         None => ClusterChoice { place: pool.clone(), ..ClusterChoice::default() },
     };
     let address_type = entry.address_type.unwrap_or_default();

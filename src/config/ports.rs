@@ -138,7 +138,7 @@ impl Ports<'_> {
             backend_tls: self.backend_tls.clone(),
             proxy_protocol: entry.proxy_protocol,
             source: entry.source_address.as_ref().map(|ip| SourceAddress {
-                address: Text::literal(ip.0.to_canonical().to_string()),
+                address: Text::literal(ip.0.0.to_canonical().to_string()),
                 transparent: false,
             }),
             upload_rate: port.upload_rate.as_ref().map(rate),

@@ -68,6 +68,8 @@ fn what_is_ambiguous_is_refused_at_its_line() {
         ("backendTls: {ca: a, insecureSkipVerify: true}", "does nothing"),
         ("backendTls: {ca: /absent.crt}", "cannot read /absent.crt"),
         ("balance:\u{a0}roundRobin", "non-breaking space"),
+        ("udpPort: [53] # for\u{a0}DNS", "did you mean `udpPorts`?"),
+        ("sourceAddress: eth0", "`eth0` is not an IP address"),
         (&format!("balance: {}", "[".repeat(100_000)), "too deeply"),
         ("nodeSelectors: [{labels: !gpu }]", "quote text"),
         (

@@ -202,6 +202,33 @@ impl FromStr for Rate {
     }
 }
 
+pub struct Ip(pub IpAddr);
+
+impl FromStr for Ip {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self).map_err(|_| format!("`{text}` is not an IP address"))
+    }
+}
+
+/// A number of replicas or, if `T` has a sign, a step in it.
+pub struct Replicas<T>(T);
+
+impl<T: FromStr> FromStr for Replicas<T> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self).map_err(|_| format!("`{text}` is not a number of replicas"))
+    }
+}
+
+impl<T: Into<i32>> Parsed<Replicas<T>> {
+    pub fn get(self) -> i32 {
+        self.0.0.into()
+    }
+}
+
 pub struct DnsServer(pub SocketAddr);
 
 impl FromStr for DnsServer {

@@ -1,4 +1,4 @@
-//! The resolver. It gives TTLs, and works in a static binary, which libc's does not.
+//! The resolver. Unlike libc's, it gives TTLs, can ask chosen servers, and does not block.
 
 mod direct;
 

@@ -150,8 +150,10 @@ impl Reader<'_> {
 
     fn include(&mut self, block: &mut Block, pattern: &Word, depth: usize) -> Result {
         let paths = matches(self.options.conf_dir(), pattern);
-        self.includes += 1;
-        for path in self.report.check(paths).unwrap_or_default() {
+        let paths = self.report.check(paths).unwrap_or_default();
+        // A pattern that matches nothing has cost a search all the same.
+        self.includes += paths.len().max(1);
+        for path in paths {
             let file = self.file(path).map_err(|message| pattern.fault(message));
             let Some((source, identity)) = self.report.check(file) else { continue };
             if self.open.contains(&identity) {
@@ -176,7 +178,6 @@ impl Reader<'_> {
     }
 
     fn file(&mut self, path: PathBuf) -> Result<(Arc<Source>, PathBuf), String> {
-        self.includes += 1;
         if let Some(file) = self.known.get(&path) {
             return Ok(file.clone());
         }

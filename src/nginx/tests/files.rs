@@ -60,6 +60,13 @@ fn includes_that_loop_or_multiply_are_refused() {
 }
 
 #[test]
+fn an_include_counts_once_against_the_limit() {
+    let many = "include none;".repeat(60_000);
+    let dir = folder([("nginx.conf", format!("events {{}} {many}")), ("none", String::new())]);
+    assert!(load(&options(dir.path())).is_ok());
+}
+
+#[test]
 fn a_file_saved_on_windows_reads_the_same() {
     let text = "# caf\u{e9}\nevents {}\nstream { server {\nlisten 1;\nreturn 'a\nb'; } }\n";
     let plan = |text: &str| load(&options(folder([("nginx.conf", text)]).path())).unwrap().plan;

@@ -46,7 +46,7 @@ pub struct Record {
 }
 
 impl Record {
-    /// Forgets all but its connections, as a reload does.
+    /// Forgets its turn and its failures, as a reload does.
     pub fn reset(&self) {
         self.credit.store(0, Relaxed);
         self.penalty.store(0, Relaxed);
