@@ -35,7 +35,10 @@ pub fn registry() -> PrometheusHandle {
             "doorman_accept_errors_total",
             "Times that a listener paused for lack of descriptors or memory.",
         ),
-        ("doorman_cluster_errors_total", "Failed attempts to list or watch a cluster's objects."),
+        (
+            "doorman_cluster_errors_total",
+            "Failed attempts to list, watch or write a cluster's objects.",
+        ),
         ("doorman_dns_errors_total", "Failed lookups of members' names."),
         (
             "doorman_log_lines_dropped_total",

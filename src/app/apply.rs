@@ -65,7 +65,16 @@ impl App {
         Ok(())
     }
 
-    pub(super) fn follow(&mut self, assignment: Assignment) {
+    pub(super) fn look_for_kubeconfig(&mut self) {
+        let outcome = self.chooser.assign(&self.plan).map(|assignment| self.follow(assignment));
+        let trouble = outcome.err().map(|problem| problem.in_one_line());
+        if let Some(news) = trouble.as_ref().filter(|_| trouble != self.kubeconfig_trouble) {
+            tracing::warn!("the kubeconfig that has appeared is of no use: {news}");
+        }
+        self.kubeconfig_trouble = trouble;
+    }
+
+    fn follow(&mut self, assignment: Assignment) {
         self.discovery.follow(&self.plan, assignment);
         let link = self.discovery.home().map(|watch| watch.link.clone());
         self.home.follow(&self.plan, link, &self.memory.identity());

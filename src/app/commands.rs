@@ -52,7 +52,7 @@ impl App {
                         let reply = reply.take();
                         return self.upgrade = Some(Upgrade { occasion, handover, reply });
                     }
-                    Err(problem) => Err(failed(occasion, problem)),
+                    Err(problem) => Err(self.failed(occasion, problem)),
                 }
             }
             Command::Drain { backend, pool } => {
@@ -80,9 +80,10 @@ impl App {
             let assignment = assign_clusters(&mut self.chooser, &plan, has_members)?;
             self.apply(plan, assignment, Growth::Now)
         });
-        self.systemd.reload_failure = outcome.as_ref().err().map(Problem::located);
+        self.reload_failure = None;
+        let outcome = outcome.map_err(|problem| self.failed(Occasion::Reload, problem));
         self.notify_ready();
-        outcome.map_err(|problem| failed(Occasion::Reload, problem))?;
+        outcome?;
         count(Occasion::Reload, "ok");
         output::reopen();
         let report = format!(
@@ -92,6 +93,20 @@ impl App {
         );
         tracing::info!("{report}");
         Ok(report)
+    }
+
+    pub(super) fn failed(&mut self, occasion: Occasion, problem: Problem) -> Problem {
+        count(occasion, "failed");
+        match occasion {
+            Occasion::Reload => {
+                self.reload_failure = Some(problem.located());
+                tracing::error!("reload failed, and nothing has changed: {}", problem.in_one_line())
+            }
+            Occasion::Upgrade => {
+                tracing::error!("upgrade failed, and this process carries on: {}", problem.message)
+            }
+        }
+        problem
     }
 
     async fn drains_changed(
@@ -148,7 +163,7 @@ impl App {
         let Upgrade { occasion, reply, .. } = self.upgrade.take()?;
         let successor = outcome.as_ref().ok().map(|(pid, _)| *pid);
         let outcome =
-            outcome.map_err(|why| failed(occasion, Problem::new(why))).map(|(pid, pause)| {
+            outcome.map_err(|why| self.failed(occasion, Problem::new(why))).map(|(pid, pause)| {
                 let done = if occasion == Occasion::Reload { "reloaded as" } else { "upgraded to" };
                 let report =
                     format!("{done} process {pid}; traffic paused for {} ms", pause.as_millis());
@@ -199,17 +214,4 @@ pub(super) fn count(occasion: Occasion, result: &'static str) {
         Occasion::Upgrade => "doorman_upgrades_total",
     };
     metrics::counter!(name, "result" => result).increment(1);
-}
-
-fn failed(occasion: Occasion, problem: Problem) -> Problem {
-    count(occasion, "failed");
-    match occasion {
-        Occasion::Reload => {
-            tracing::error!("reload failed, and nothing has changed: {}", problem.in_one_line())
-        }
-        Occasion::Upgrade => {
-            tracing::error!("upgrade failed, and this process carries on: {}", problem.message)
-        }
-    }
-    problem
 }

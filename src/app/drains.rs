@@ -1,5 +1,6 @@
 //! Backends that are drained by hand.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
@@ -25,18 +26,16 @@ struct Drain {
     since_unix_ms: u64,
 }
 
-impl Drain {
-    fn covers(&self, pool: &str, placed: &Placed) -> bool {
-        let (wanted, address) = (&self.backend, placed.backend.address.inet());
-        let port_matches =
-            wanted.port.is_none() || wanted.port == address.map(|address| address.port());
-        let is_named =
-            || placed.member.name.parse::<HostPort>().is_ok_and(|it| it.host == wanted.host);
-        self.pool.as_deref().is_none_or(|ours| ours == pool)
-            && port_matches
+/// Says which drains apply to a backend. Its name is parsed once at most, however many there are.
+fn covers(pool: &str, placed: &Placed) -> impl Fn(&Drain) -> bool {
+    let address = placed.backend.address.inet();
+    let name = LazyCell::new(|| placed.member.name.parse::<HostPort>().ok().map(|it| it.host));
+    move |Drain { backend: wanted, pool: scope, .. }| {
+        scope.as_deref().is_none_or(|scope| scope == pool)
+            && (wanted.port.is_none() || wanted.port == address.map(|address| address.port()))
             && match &wanted.host {
                 Host::Ip(ip) => address.is_some_and(|address| address.ip() == *ip),
-                Host::Name(_) => is_named(),
+                Host::Name(_) => name.as_ref() == Some(&wanted.host),
                 Host::Unix(_) => placed.member.address == *wanted,
             }
     }
@@ -49,12 +48,9 @@ fn unix_ms() -> u64 {
 impl Drains {
     /// Since when a backend has been drained, if it is.
     pub fn since(&self, pool: &str, placed: &Placed, now: Instant) -> Option<Instant> {
-        let since = self
-            .0
-            .iter()
-            .filter(|drain| drain.covers(pool, placed))
-            .map(|drain| drain.since_unix_ms)
-            .min()?;
+        let covers = covers(pool, placed);
+        let since =
+            self.0.iter().filter(|drain| covers(drain)).map(|drain| drain.since_unix_ms).min()?;
         Some(
             now.checked_sub(std::time::Duration::from_millis(unix_ms().saturating_sub(since)))
                 .unwrap_or(now),
@@ -86,7 +82,7 @@ impl Drains {
                 .iter()
                 .flat_map(|pool| pool.backends.values().map(|placed| (&pool.plan.name, placed)))
         };
-        let covered: Vec<_> = all().filter(|(pool, placed)| drain.covers(pool, placed)).collect();
+        let covered: Vec<_> = all().filter(|(pool, placed)| covers(pool, placed)(&drain)).collect();
         if covered.is_empty() {
             let names =
                 all().map(|(_, placed)| &*placed.member.name).filter(|name| *name != backend);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::drains::Drains;
 use super::pools::Pools;
-use crate::cluster::{Assignment, HOME, Node, Snapshot};
+use crate::cluster::{Assignment, HOME, Home, Node, Snapshot, Watch};
 use crate::discovery::{Discovery, Member};
 use crate::plan::{HostPort, Plan, Role, Weight};
 
@@ -88,11 +88,12 @@ impl Memory {
         }
     }
 
-    /// A pool whose kubeconfig is missing keeps the cluster that it had `before`.
+    /// What stands in until a cluster has been listed is still of the cluster that it had `before`.
     pub fn of(
         pools: &Pools,
         discovery: &Discovery,
         drains: &Drains,
+        home: &Home,
         objects: &Snapshot,
         before: &Self,
     ) -> Self {
@@ -108,12 +109,16 @@ impl Memory {
         };
         let pools = pools.planned().iter().map(|pool| {
             let name = pool.plan.name.clone();
-            let cluster = discovery.watch_of(&pool.plan).map(|watch| watch.link.cluster.id.clone());
-            let cluster = cluster.or_else(|| before.pools.get(&name)?.cluster.clone());
+            let watch = discovery.watch_of(&pool.plan);
+            let stands_in = watch.is_none_or(|watch| watch.view().confirmed.is_none())
+                && pool.members.iter().any(|member| member.node.is_some());
+            let was = before.pools.get(&name).and_then(|known| known.cluster.as_ref());
+            let cluster = cluster_of(watch, was, stands_in);
             (name, KnownPool { cluster, members: pool.members.iter().map(known).collect() })
         });
-        let cluster = discovery.home().map(|watch| watch.link.cluster.id.clone());
-        let cluster = cluster.or_else(|| Some(before.home.as_ref()?.cluster.clone()));
+        let was = before.home.as_ref().map(|known| &known.cluster);
+        let stands_in = !home.has_listed() && *objects != Snapshot::default();
+        let cluster = cluster_of(discovery.home(), was, stands_in);
         let home = cluster.map(|cluster| KnownHome { cluster, objects: objects.clone() });
         Self {
             version: VERSION,
@@ -167,4 +172,14 @@ impl Memory {
             pools.named(name).members = known.members.iter().map(member).collect();
         }
     }
+}
+
+/// There is no `watch` while its kubeconfig is missing.
+fn cluster_of(
+    watch: Option<&Watch<Node>>,
+    was: Option<&String>,
+    stands_in: bool,
+) -> Option<String> {
+    let now = watch.map(|watch| &watch.link.cluster.id);
+    if stands_in { was.or(now) } else { now.or(was) }.cloned()
 }

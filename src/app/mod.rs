@@ -88,6 +88,8 @@ pub struct App {
     edge: Edge,
     hooks: Hooks,
     chooser: Chooser,
+    /// What was last said of a kubeconfig that is waited for.
+    kubeconfig_trouble: Option<String>,
     discovery: Discovery,
     pools: Pools,
     drains: Drains,
@@ -109,6 +111,8 @@ pub struct App {
     memory: Arc<Memory>,
     memory_is_stale: bool,
 
+    /// Why the last reload failed, if it did.
+    reload_failure: Option<String>,
     systemd: Systemd,
     dialect: Dialect,
     traces: Option<Traces>,
@@ -236,13 +240,11 @@ impl App {
         if self.pools.own.notice_addresses() {
             self.refresh();
         }
-        if self.discovery.lacks_a_kubeconfig()
-            && let Ok(assignment) = self.chooser.assign(&self.plan)
-        {
-            self.follow(assignment);
+        if self.discovery.lacks_a_kubeconfig() {
+            self.look_for_kubeconfig();
         }
         if !self.edge.unbound.is_empty() {
-            self.apply_objects();
+            self.home.changed.notify_one();
         }
         if self.upgrade.is_none() {
             self.remember();
@@ -256,6 +258,7 @@ impl App {
                 &self.pools,
                 &self.discovery,
                 &self.drains,
+                &self.home,
                 &self.edge.sources,
                 &self.memory,
             );

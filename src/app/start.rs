@@ -49,7 +49,7 @@ impl App {
         app.plan
             .admin
             .iter()
-            .for_each(|admin| tracing::info!("admin server on http://{}", admin.bind));
+            .for_each(|admin| tracing::info!("{} on http://{}", admin.name(), admin.bind));
         let (version, threads, descriptors) =
             (env!("CARGO_PKG_VERSION"), app.proxy.threads(), app.proxy.descriptors);
         tracing::info!(
@@ -114,6 +114,7 @@ impl App {
             edge: Edge::new(),
             hooks: Hooks::new(briefing.commands_done),
             chooser: Chooser::remembering(briefing.current_contexts.clone()),
+            kubeconfig_trouble: None,
             discovery: Discovery::new(),
             pools: Pools::new(),
             drains: briefing.memory.drains.clone(),
@@ -130,6 +131,7 @@ impl App {
             signals,
             state_dir,
             config_watch,
+            reload_failure: None,
             systemd: Systemd::find(),
             dialect,
             traces,

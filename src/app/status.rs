@@ -93,7 +93,7 @@ impl App {
             watched: look.watched,
             connect_buckets: buckets(&connect_times),
             events: recent::events(),
-            reload_failure: self.systemd.reload_failure.as_deref().map(redact),
+            reload_failure: self.reload_failure.as_deref().map(redact),
             drains: self.drains.describe(),
             stats: self.proxy.stats().cloned().collect(),
         }

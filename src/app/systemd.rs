@@ -15,8 +15,6 @@ pub struct Systemd {
     is_listening: bool,
     /// Ticks when a ping is due, if the unit has a watchdog.
     pub pings: Option<Interval>,
-    /// Why the last reload failed, if it did.
-    pub reload_failure: Option<String>,
     status: String,
     stuck_worker: Option<usize>,
 }
@@ -33,7 +31,6 @@ impl Systemd {
         Self {
             is_listening: std::env::var_os("NOTIFY_SOCKET").is_some(),
             pings,
-            reload_failure: None,
             status: String::new(),
             stuck_worker: None,
         }
@@ -98,7 +95,7 @@ impl App {
         let news = match self.systemd.stuck_worker {
             Some(worker) => format!("worker {worker} is stuck; "),
             None if self.shutdown.is_some() => "stopping once idle; ".into(),
-            None if self.systemd.reload_failure.is_some() => "the last reload failed; ".into(),
+            None if self.reload_failure.is_some() => "the last reload failed; ".into(),
             None => String::new(),
         };
         let listeners = self.proxy.listeners().len();

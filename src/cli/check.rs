@@ -25,7 +25,7 @@ pub fn run(options: &Options, live: bool) -> Result<(), Problem> {
         let _ = writeln!(report, "listener {listener}");
     }
     for admin in &plan.admin {
-        let _ = writeln!(report, "admin {}", admin.bind);
+        let _ = writeln!(report, "{} {}", admin.name(), admin.bind);
     }
     for (index, pool) in plan.pools.iter().enumerate() {
         let _ = match assignment.get(&pool.name) {

@@ -95,6 +95,12 @@ impl Candidate {
     async fn run(self: Rc<Self>, term: Term, changed: Rc<Notify>) {
         let lease = self.election.lease;
         let (mut seen, mut led, mut failed) = (None, false, false);
+        let announce = |led: &mut bool| {
+            if std::mem::replace(led, term.is_held()) != *led {
+                tracing::info!("this instance {}", if *led { "leads" } else { "no longer leads" });
+                changed.notify_one();
+            }
+        };
         loop {
             let (asked, attempt) = (Instant::now(), self.link.attempt());
             let outcome = timeout(
@@ -106,6 +112,8 @@ impl Candidate {
                 self.link.give_up(attempt);
                 Err("the API server does not answer".into())
             });
+            // The term may have lapsed while the answer was on its way.
+            announce(&mut led);
             match &outcome {
                 Ok(won) => term.0.set(won.then(|| asked + lease * 2 / 3)),
                 Err(error) if !failed => {
@@ -114,10 +122,7 @@ impl Candidate {
                 Err(_) => {}
             }
             failed = outcome.is_err();
-            if std::mem::replace(&mut led, term.is_held()) != led {
-                tracing::info!("this instance {}", if led { "leads" } else { "no longer leads" });
-                changed.notify_one();
-            }
+            announce(&mut led);
             sleep(lease / if led && !failed { 6 } else { 15 }).await;
         }
     }

@@ -1,6 +1,6 @@
 //! `GET /getport`: finds a free port on an ingress controller's address, and reserves it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -160,18 +160,49 @@ pub async fn run(mut errands: mpsc::Receiver<Errand>) {
 fn reserve(batch: &[Errand], reserved: &mut BTreeMap<String, String>) -> Vec<Option<u16>> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     reserved.retain(|_, until| until.parse().is_ok_and(|until: u64| until > now.as_secs()));
+    // Each search goes on from where the last one for that address ended.
+    let mut searches = HashMap::new();
     let take = |errand: &Errand| {
+        let has_gone = errand.reply.as_ref().is_some_and(oneshot::Sender::is_closed);
+        if has_gone || reserved.len() >= MAX_RESERVATIONS {
+            return None;
+        }
         let ip = errand.ip.to_string().replace(':', "-");
-        let mut free = errand
-            .range
-            .iter()
-            .filter(|port| !errand.used.contains(port))
-            .map(|port| (port, format!("{ip}_{port}")));
-        let (port, key) = free
-            .find(|(_, key)| !reserved.contains_key(key))
-            .filter(|_| reserved.len() < MAX_RESERVATIONS)?;
+        let search = searches.entry((errand.ip, errand.range)).or_insert(errand.range.iter());
+        let unused = search.filter(|port| !errand.used.contains(port));
+        let mut keys = unused.map(|port| (port, format!("{ip}_{port}")));
+        let (port, key) = keys.find(|(_, key)| !reserved.contains_key(key))?;
         reserved.insert(key, (now + RESERVATION).as_secs().to_string());
         Some(port)
     };
     batch.iter().map(take).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Cluster;
+
+    #[test]
+    fn callers_that_still_wait_get_the_free_ports_in_order() {
+        let link = Rc::new(Link::new(Cluster { id: String::new(), contexts: Vec::new() }));
+        let errand = |_| {
+            let (reply, caller) = oneshot::channel();
+            let errand = Errand {
+                link: link.clone(),
+                election: Election::default(),
+                ip: [192, 0, 2, 1].into(),
+                release: None,
+                range: PortRange::between(1, 4),
+                used: [2].into(),
+                reply: Some(reply),
+            };
+            (errand, caller)
+        };
+        let (batch, mut callers): (Vec<_>, Vec<_>) = (0..4).map(errand).unzip();
+        callers[0].close();
+        let mut reserved = [("192.0.2.1_3".into(), u64::MAX.to_string())].into();
+
+        assert_eq!(reserve(&batch, &mut reserved), [None, Some(1), Some(4), None]);
+    }
 }

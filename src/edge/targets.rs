@@ -7,7 +7,7 @@ use std::time::Duration;
 use kube::core::Expression;
 
 use super::verdict::{Reason, Verdict};
-use crate::cluster::objects::{Service, ServicePort, Slice};
+use crate::cluster::objects::{DOMAIN, Service, ServicePort, Slice};
 use crate::cluster::{Node, Objects};
 use crate::plan::{
     Action, AddressFamily, Balance, Checking, ClusterChoice, Destination, Ejection, FixedMember,
@@ -60,7 +60,7 @@ impl<'a> Targets<'a> {
         protocol: Protocol,
         verdict: &mut Verdict,
     ) -> Route {
-        let balance = verdict.annotation(
+        let asked = verdict.annotation(
             "balance",
             "leastConn, roundRobin, twoChoices or sourceHash",
             |text| {
@@ -73,8 +73,7 @@ impl<'a> Targets<'a> {
                 methods.into_iter().find(|method| method.to_string().eq_ignore_ascii_case(text))
             },
         );
-        let balance =
-            if service.sticky { Balance::SourceHash } else { balance.unwrap_or_default() };
+        let balance = if service.sticky { Balance::SourceHash } else { asked.unwrap_or_default() };
         let to_pods = verdict.annotation("backends", "pods or nodes", |text| {
             match &*text.to_ascii_lowercase() {
                 "pods" => Some(true),
@@ -113,6 +112,12 @@ impl<'a> Targets<'a> {
                 self.pods(&key, port, family, empty)
             };
             self.pools.insert(name.clone(), pool);
+        }
+        let used = self.pools[&name].balance;
+        if asked.is_some() && used != balance {
+            let message =
+                format!("{DOMAIN}balance is ignored: an older object has {name} use {used}");
+            verdict.note(Reason::BadAnnotation, message);
         }
         if node_port.is_some() && self.all_excluded {
             verdict.note(

@@ -95,6 +95,12 @@ pub struct AdminListener {
     pub place: Place,
 }
 
+impl AdminListener {
+    pub fn name(&self) -> &'static str {
+        if self.scope == AdminScope::PortService { "port service" } else { "admin" }
+    }
+}
+
 /// Which routes an admin listener serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AdminScope {

@@ -148,6 +148,11 @@ fn what_passthrough_cannot_do_is_explained(scene: &Scene) {
         api.wait_for_event(&ingress, "Warning", reason);
     }
     scene.wait_for("secret.example.com", Some("shop"));
+    let other = Object::ingress("other-method").rule("method.example.com", "/", "shop");
+    let other = api.create(other.annotation("doorman.internal/balance", "roundRobin"));
+    let message = api.wait_for_event(&other, "Warning", "BadAnnotation");
+    assert!(message.contains("leastConn"), "{message}");
+    api.remove(&[&other]);
     assert_eq!(scene.who("path.example.com"), None);
     assert_eq!(scene.who("late.example.com"), None);
 

@@ -141,3 +141,17 @@ fn a_clean_exit_gives_up_the_lease(api: &Api, old: Instance, new: &Instance) {
     api.wait_for_addresses(&service(api, 83), &[ADDRESS]);
     new.wait_until_serving(83);
 }
+
+#[test]
+fn a_term_that_lapses_before_its_renewal_is_answered_is_taken_up_afresh() {
+    isolate();
+    let cluster = Cluster::start().with_services_rbac();
+    let doorman = Setup::new().cluster(&cluster).config(CONFIG).start();
+    let terms = || doorman.stderr().matches("this instance leads").count();
+    cluster.api().wait_for_renewals();
+    let before = terms();
+
+    cluster.while_frozen(|| eventually("the term lapses", || !doorman.edge().leader));
+
+    eventually("a new term begins", || terms() > before);
+}

@@ -12,7 +12,7 @@ use rustix::process::{Pid, kill_process};
 
 use crate::harness::{
     Cluster, Node, Outcome, PATIENCE, Process, Program, Scratch, Signal, TcpBackend, command,
-    eventually, eventually_eq, isolate, run, tcp, udp,
+    eventually, eventually_eq, http, isolate, run, tcp, udp,
 };
 
 const FRONT: &str = "127.0.0.1:80";
@@ -238,6 +238,27 @@ fn a_reload_keeps_connections_and_a_bad_one_changes_nothing() {
         install.nginx(&["-s", "reload"]).success();
         eventually_eq("the backend", "new", || tcp::who(FRONT));
         assert_eq!((tcp::ask(&open).unwrap(), install.pid()), ("old".into(), pid));
+    }
+}
+
+#[test]
+fn the_status_shows_a_failed_reload_until_one_succeeds() {
+    isolate();
+    let failure = || {
+        let status = http::get("127.0.0.1:9190", "/api/status").body;
+        let status: serde_json::Value = serde_json::from_str(&status).unwrap();
+        status["reloadFailure"].as_str().map(|why| why.contains("nonsense"))
+    };
+    for install in Install::each(SERVER) {
+        install.nginx(&["--admin", "127.0.0.1:9190"]).success();
+
+        install.configure("nonsense;");
+        signal(install.pid(), Signal::HUP);
+        eventually_eq("the failure", Some(true), failure);
+
+        install.configure(SERVER);
+        signal(install.pid(), Signal::HUP);
+        eventually_eq("the failure", None, failure);
     }
 }
 

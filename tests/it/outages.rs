@@ -153,6 +153,8 @@ fn fixed_addresses_serve_a_new_cluster_whose_kubeconfig_points_at_doorman() {
     let nodes = cluster.kubectl(&["--server=https://127.0.0.1:6443", "get", "nodes", "-o=name"]);
     assert_eq!(nodes, "node/worker-2\n");
 
+    doorman.setup.home.write("admin.conf", "clusters: [");
+    doorman.wait_for_line("the kubeconfig that has appeared is of no use");
     doorman.setup.home.write("admin.conf", cluster.kubeconfig().server("127.0.0.1:6443").text());
     doorman.wait_for_members("web", 2);
     assert_eq!(tcp::who(FRONT), "2");

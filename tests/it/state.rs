@@ -68,6 +68,21 @@ fn the_nodes_of_one_cluster_are_not_taken_for_those_of_another() {
 }
 
 #[test]
+fn nodes_that_stand_in_after_a_reload_to_another_cluster_are_not_saved_as_its_own() {
+    isolate();
+    let setup = cut_off_from("127.0.0.1:16443");
+    setup.home.write(STATE, VERSION_1);
+    let doorman = setup.start();
+    doorman.setup.home.write(".kube/config", Kubeconfig::new("127.0.0.1:17443").text());
+    doorman.command(&["reload"]).success();
+    assert_ne!(doorman.metric("doorman_pool_members", &[]), 0);
+
+    let doorman = doorman.stop().start();
+
+    assert_eq!(doorman.metric("doorman_pool_members", &[]), 0);
+}
+
+#[test]
 fn a_change_is_saved_soon_and_by_replacing_the_file() {
     isolate();
     let _backends = backends();
