@@ -14,14 +14,13 @@ use hyper::header::{ALLOW, AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use metrics_exporter_prometheus::PrometheusHandle;
-use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::http::{Response, in_pieces, respond, text};
 use self::metrics::Readings;
 use self::status::Status;
-use crate::edge::Question;
+use crate::edge::{Question, refusal};
 use crate::plan::{AdminListener, AdminScope, Problem, Protocol};
 use crate::proxy::Sockets;
 
@@ -134,7 +133,6 @@ impl Routes {
     }
 
     async fn get_port(&self, request: &Parts) -> Response {
-        let refusal = |status, reason| (status, json!({ "error": reason }));
         let (status, body) = match (&request.method, request.uri.path()) {
             (&Method::GET, "/getport") => {
                 let (reply, answer) = oneshot::channel();

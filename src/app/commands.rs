@@ -1,32 +1,17 @@
 //! What an operator can ask of the running process.
 
-use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
-
 use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
 
-use super::briefing::Briefing;
-use super::memory::Memory;
-use super::shutdown::Shutdown;
-use super::{App, CONTROL_SOCKET, Dialect, STATE_LOCK, assign_clusters};
+use super::upgrade::Upgrade;
+use super::{App, Dialect, assign_clusters};
 use crate::admin::control::Command;
 use crate::cluster::HOME;
-use crate::handover::{self, Bequest, Occasion, Successor};
-use crate::plan::{Plan, Problem};
+use crate::handover::{Occasion, Successor};
+use crate::plan::Problem;
 use crate::proxy::Growth;
 use crate::telemetry::output;
 
-const AS_GOOD_AS_NEVER: Duration = Duration::from_hours(365 * 24);
-
 pub type Reply = oneshot::Sender<Result<String, Problem>>;
-
-/// An upgrade under way, or a reload that takes a new process.
-pub struct Upgrade {
-    pub occasion: Occasion,
-    pub handover: JoinHandle<handover::Outcome>,
-    pub reply: Option<Reply>,
-}
 
 impl App {
     /// A signal has nobody to `reply` to.
@@ -121,90 +106,6 @@ impl App {
         } else {
             report + " (not saved, so only until a restart)"
         })
-    }
-
-    fn begin_upgrade(
-        &mut self,
-        occasion: Occasion,
-    ) -> Result<JoinHandle<handover::Outcome>, Problem> {
-        if std::process::id() == 1 {
-            return Err(Problem::new(
-                "Doorman is PID 1, so its container would end with the old process",
-            )
-            .hint("replace the container instead; TERM lets its connections finish"));
-        }
-        if self.shutdown.is_some() {
-            return Err(Problem::new("Doorman is shutting down"));
-        }
-        self.remember();
-        let mut briefing = Briefing::default();
-        (briefing.memory, briefing.current_contexts) =
-            (Memory::clone(&self.memory), self.chooser.remembered());
-        briefing.commands_done = self.hooks.settled.get();
-        briefing.note_backends(&self.pools);
-        let lock = self.state_dir.as_ref().map(|dir| (STATE_LOCK, dir.lock.as_fd()));
-        let control = self.control.as_ref().map(|control| (CONTROL_SOCKET, control.socket.as_fd()));
-        let files = lock
-            .into_iter()
-            .chain(control)
-            .map(|(name, file)| Ok((name.to_owned(), file.try_clone_to_owned()?)));
-        let bequest = Bequest {
-            memory: serde_json::to_vec(&briefing).map_err(Problem::new)?,
-            files: files.collect::<std::io::Result<_>>().map_err(Problem::new)?,
-            sockets: self.sockets.clone(),
-            workers: self.proxy.workers.clone(),
-        };
-        let successor = self.successor.clone();
-        Ok(tokio::task::spawn_blocking(move || handover::give(&successor, occasion, &bequest)))
-    }
-
-    /// The id of the process that has replaced this one, if one has.
-    pub(super) fn end_upgrade(&mut self, outcome: handover::Outcome) -> Option<u32> {
-        let Upgrade { occasion, reply, .. } = self.upgrade.take()?;
-        let successor = outcome.as_ref().ok().map(|(pid, _)| *pid);
-        let outcome =
-            outcome.map_err(|why| self.failed(occasion, Problem::new(why))).map(|(pid, pause)| {
-                let done = if occasion == Occasion::Reload { "reloaded as" } else { "upgraded to" };
-                let report =
-                    format!("{done} process {pid}; traffic paused for {} ms", pause.as_millis());
-                tracing::info!("{report}");
-                report
-            });
-        if let Some(pid) = successor {
-            // The successor writes it too, but systemd reads it as soon as this process has gone.
-            let _ = self.traces.as_ref().map(|traces| traces.write_pid(pid));
-            self.admin.stop_accepting();
-            self.control.iter_mut().for_each(|control| control.stop_accepting());
-        }
-        if let Some(reply) = reply {
-            let _ = reply.send(outcome);
-        }
-        successor
-    }
-
-    pub(super) fn quit(&mut self) {
-        if self.shutdown.is_some() {
-            return;
-        }
-        let plan = Plan { listeners: Vec::new(), ..self.plan.clone() };
-        // With nothing to bind, this cannot fail.
-        if let Ok(sockets) = self.sockets.for_plan(&plan, self.proxy.threads(), Growth::Later) {
-            self.proxy.serve(&plan, &sockets, |target| self.pools.balancer(target));
-            self.sockets = sockets;
-        }
-        self.begin_shutdown();
-    }
-
-    pub(super) fn begin_shutdown(&mut self) {
-        let timeout = self.plan.shutdown_timeout;
-        if timeout < AS_GOOD_AS_NEVER {
-            tracing::info!("stopping once idle, or in {}", humantime::format_duration(timeout));
-        } else {
-            tracing::info!("stopping once idle");
-        }
-        self.shutdown = Some(Shutdown::begin(timeout, Instant::now()));
-        self.admin.set_ready(false);
-        self.notify_stopping();
     }
 }
 

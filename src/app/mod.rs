@@ -27,6 +27,7 @@ mod status;
 mod survey;
 mod systemd;
 mod traces;
+mod upgrade;
 mod user;
 
 use std::sync::Arc;
@@ -34,7 +35,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
 use tokio::sync::{Notify, mpsc};
-use tokio::time::{Interval, MissedTickBehavior, interval, sleep, sleep_until, timeout};
+use tokio::time::{Interval, MissedTickBehavior, interval, sleep, sleep_until};
 
 pub use apply::{assign_clusters, unopened_log};
 pub use setup::{Conduct, Origin, Setup, block_on};
@@ -43,7 +44,6 @@ pub use survey::survey;
 pub use traces::Traces;
 pub use user::User;
 
-use self::commands::Upgrade;
 use self::config_watch::ConfigWatch;
 use self::drains::Drains;
 use self::memory::Memory;
@@ -51,6 +51,7 @@ use self::pools::Pools;
 use self::shutdown::Shutdown;
 use self::state_dir::StateDir;
 use self::systemd::Systemd;
+use self::upgrade::Upgrade;
 use crate::admin::control::{self, Command};
 use crate::admin::{Admin, Request};
 use crate::cluster::{Chooser, Home};
@@ -72,9 +73,6 @@ const RANK_GAP: Duration = Duration::from_millis(20);
 /// time, over any span longer than the burst, so that churn in the cluster cannot take a core.
 const OBJECTS_SHARE: u32 = 3;
 const OBJECTS_BURST: Duration = Duration::from_millis(500);
-/// The names of two descriptors in the handover.
-const STATE_LOCK: &str = "lock";
-const CONTROL_SOCKET: &str = "control";
 
 pub struct App {
     origin: Box<dyn Origin>,
@@ -193,27 +191,6 @@ impl App {
         self.traces.iter_mut().for_each(Traces::remove);
         tracing::info!("stopped");
         Ok(())
-    }
-
-    /// Finishes the requests that this process had accepted, and passes on the signals that it got.
-    async fn bow_out(&mut self, successor: u32) {
-        let finish = async {
-            while self.admin.is_busy()
-                || self.control.as_ref().is_some_and(control::Server::is_busy)
-            {
-                match timeout(Duration::from_millis(2), self.requests.recv()).await {
-                    Ok(Some(Request::Status(reply))) => drop(reply.send(self.status())),
-                    Ok(Some(Request::Metrics(reply))) => drop(reply.send(self.readings())),
-                    Ok(Some(Request::Command(_, reply))) => {
-                        let _ = reply
-                            .send(Err(Problem::new("an upgrade has just ended").hint("try again")));
-                    }
-                    _ => {}
-                }
-            }
-        };
-        let _ = timeout(Duration::from_millis(250), finish).await;
-        self.signals.forward(successor);
     }
 
     fn follow_objects(&mut self) {

@@ -13,7 +13,7 @@ use crate::pool::{Balancer, Entry, Record, Seat, Standing, Table, Upstream};
 
 #[derive(Clone)]
 pub struct Peer {
-    pub line: Arc<plan::Peer>,
+    pub line: Arc<plan::Line>,
     pub record: Arc<Record>,
     member: Member,
     /// Its place among the upstream's members.
@@ -35,8 +35,8 @@ impl Peers {
 
     /// The peer of each member, if the pool is an upstream.
     pub fn enrol(&mut self, plan: &plan::Pool, members: &[Member]) -> Vec<Option<Peer>> {
-        let fixed = plan.fixed.iter().filter_map(|fixed| fixed.peer.as_ref());
-        let lines = fixed.chain(plan.nodes.iter().flat_map(|nodes| &nodes.peers));
+        let fixed = plan.fixed.iter().filter_map(|fixed| fixed.line.as_ref());
+        let lines = fixed.chain(plan.nodes.iter().flat_map(|nodes| &nodes.lines));
         let lines: HashMap<_, _> = lines.map(|line| (line.rank, line)).collect();
         let old = std::mem::take(&mut self.records);
         let peer = |(position, member): (usize, &Member)| {

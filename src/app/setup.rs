@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{Dialect, Traces, User};
-use crate::handover::Master;
+use crate::handover::ToMaster;
 use crate::plan::{Plan, Problem};
 
 /// Where plans come from.
@@ -27,7 +27,7 @@ pub struct Conduct {
     /// Who it becomes once its ports and files are open.
     pub user: Option<User>,
     /// Starts its successors, of which every reload then makes one.
-    pub master: Option<Master>,
+    pub master: Option<ToMaster>,
     pub traces: Option<Traces>,
 }
 

@@ -1,13 +1,15 @@
-//! Decides when a process that was asked to finish may exit.
+//! Begins a shutdown, and decides when the process may exit.
 
 use std::time::{Duration, Instant};
 
-use crate::plan::Protocol;
-use crate::proxy::{Proxy, Stats};
+use super::App;
+use crate::plan::{Plan, Protocol};
+use crate::proxy::{Growth, Proxy, Stats};
 
 /// Short connections leave gaps with none open, and sessions linger long after their last
 /// datagram, so what counts is that nothing new has come for this long.
 const QUIET: Duration = Duration::from_secs(1);
+const AS_GOOD_AS_NEVER: Duration = Duration::from_hours(365 * 24);
 
 pub struct Shutdown {
     deadline: Instant,
@@ -16,7 +18,7 @@ pub struct Shutdown {
 }
 
 impl Shutdown {
-    pub fn begin(timeout: Duration, now: Instant) -> Self {
+    fn begin(timeout: Duration, now: Instant) -> Self {
         Self { deadline: now + timeout, arrivals: 0, last_arrival: now }
     }
 
@@ -34,5 +36,32 @@ impl Shutdown {
             proxy.stats().any(|stats| stats.protocol == Protocol::Tcp && stats.open() > 0);
         let expects_more = !proxy.listeners().is_empty() && now - self.last_arrival < QUIET;
         !(connected || expects_more) || now >= self.deadline
+    }
+}
+
+impl App {
+    pub(super) fn quit(&mut self) {
+        if self.shutdown.is_some() {
+            return;
+        }
+        let plan = Plan { listeners: Vec::new(), ..self.plan.clone() };
+        // With nothing to bind, this cannot fail.
+        if let Ok(sockets) = self.sockets.for_plan(&plan, self.proxy.threads(), Growth::Later) {
+            self.proxy.serve(&plan, &sockets, |target| self.pools.balancer(target));
+            self.sockets = sockets;
+        }
+        self.begin_shutdown();
+    }
+
+    pub(super) fn begin_shutdown(&mut self) {
+        let timeout = self.plan.shutdown_timeout;
+        if timeout < AS_GOOD_AS_NEVER {
+            tracing::info!("stopping once idle, or in {}", humantime::format_duration(timeout));
+        } else {
+            tracing::info!("stopping once idle");
+        }
+        self.shutdown = Some(Shutdown::begin(timeout, Instant::now()));
+        self.admin.set_ready(false);
+        self.notify_stopping();
     }
 }

@@ -11,7 +11,8 @@ use super::briefing::Briefing;
 use super::pools::Pools;
 use super::state_dir::StateDir;
 use super::systemd::Systemd;
-use super::{App, CONTROL_SOCKET, Conduct, STATE_LOCK, Setup, Signals, assign_clusters, commands};
+use super::upgrade::{CONTROL_SOCKET, STATE_LOCK};
+use super::{App, Conduct, Setup, Signals, assign_clusters, commands};
 use crate::admin::{Admin, control};
 use crate::cluster::{Chooser, Home};
 use crate::discovery::Discovery;
@@ -78,7 +79,7 @@ impl App {
         let proxy = proxy.map_err(failed("start the workers"))?;
         let inheritance =
             predecessor.map(Predecessor::inherit).transpose().map_err(failed("take over"))?;
-        let Inheritance { memory, mut files, sockets, socket_ids } =
+        let Inheritance { briefing: inherited, mut files, sockets, socket_ids } =
             inheritance.unwrap_or_default();
 
         let (requester, requests) = mpsc::channel(16);
@@ -100,7 +101,7 @@ impl App {
         };
         let mut briefing = Briefing::default();
         if predecessor.is_some() {
-            briefing = serde_json::from_slice(&memory)
+            briefing = serde_json::from_slice(&inherited)
                 .map_err(io::Error::from)
                 .map_err(failed("take over"))?;
         } else if let Some(recalled) = recalled {

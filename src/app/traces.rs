@@ -1,7 +1,7 @@
 //! The pid file and the Unix sockets' files, which are there only while Doorman runs.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -26,17 +26,17 @@ impl Traces {
             file.write_all(text.as_bytes())?;
             if file.metadata()?.is_file() { file.set_len(text.len() as u64) } else { Ok(()) }
         });
-        written.map_err(|error| {
-            Problem::new(format!("cannot write the pid file {}: {error}", self.pid_file.display()))
-                .hint("name another with `pid`")
-        })
+        written.map_err(|error| Self::unwritable(&self.pid_file, error))
+    }
+
+    pub fn unwritable(pid_file: &Path, error: io::Error) -> Problem {
+        Problem::new(format!("cannot write the pid file {}: {error}", pid_file.display()))
+            .hint("name another with `pid`")
     }
 
     /// Removes the files of the sockets that `plan` no longer has.
     pub fn follow(&mut self, plan: &Plan) {
-        let binds = plan.listeners.iter().map(|it| &it.bind);
-        let binds = binds.chain(plan.admin.iter().map(|it| &it.bind));
-        let paths = binds.filter_map(|bind| match bind {
+        let paths = plan.binds().filter_map(|bind| match bind {
             Bind::Unix(path) => Some(path.clone()),
             Bind::Inet { .. } => None,
         });

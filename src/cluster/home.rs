@@ -1,9 +1,7 @@
 //! The cluster that Doorman works in, beyond reading nodes: one watch for each kind that anything
 //! needs, and the election.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
@@ -11,10 +9,8 @@ use tokio::sync::Notify;
 use super::leader::Leader;
 use super::link::Link;
 use super::objects::{Ingress, Ledger, Pod, Service, Slice};
-use super::watch::{Watch, Watched};
+use super::watch::{Objects, Watch, Watchable};
 use crate::plan::Plan;
-
-pub type Objects<T> = BTreeMap<Arc<str>, Arc<T>>;
 
 /// Objects at one moment. Part of the state file.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -66,7 +62,7 @@ impl Home {
             };
         }
         let Some(link) = &self.link else { return };
-        fn keep<T: Watched>(
+        fn keep<T: Watchable>(
             watch: &mut Option<Watch<T>>,
             wanted: bool,
             link: &Rc<Link>,
@@ -118,7 +114,7 @@ impl Home {
 
     /// Whether every kind is being watched, so that what is written from it is not stale.
     pub fn is_current(&self) -> bool {
-        fn live<T: Watched>(watch: &Option<Watch<T>>) -> bool {
+        fn live<T: Watchable>(watch: &Option<Watch<T>>) -> bool {
             watch.as_ref().is_some_and(|watch| watch.view().live)
         }
         live(&self.services) && live(&self.ingresses) && live(&self.slices) && live(&self.hosts)
@@ -126,7 +122,7 @@ impl Home {
 
     /// Why some kind cannot be watched.
     pub fn trouble(&self) -> Option<String> {
-        fn trouble<T: Watched>(watch: &Option<Watch<T>>) -> Option<String> {
+        fn trouble<T: Watchable>(watch: &Option<Watch<T>>) -> Option<String> {
             watch.as_ref()?.view().trouble.clone()
         }
         trouble(&self.services)
@@ -137,7 +133,7 @@ impl Home {
     }
 
     pub fn has_listed(&self) -> bool {
-        fn listed<T: Watched>(watch: &Option<Watch<T>>) -> bool {
+        fn listed<T: Watchable>(watch: &Option<Watch<T>>) -> bool {
             watch.as_ref().is_some_and(|watch| watch.view().confirmed.is_some())
         }
         listed(&self.services)
@@ -147,7 +143,7 @@ impl Home {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        fn objects<T: Watched>(watch: &Option<Watch<T>>) -> Objects<T> {
+        fn objects<T: Watchable>(watch: &Option<Watch<T>>) -> Objects<T> {
             watch.as_ref().map(|watch| watch.view().objects.clone()).unwrap_or_default()
         }
         if !self.has_listed() {

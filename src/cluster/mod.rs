@@ -14,12 +14,12 @@ mod watch;
 use kube::api::ObjectMeta;
 
 pub use choice::{Assignment, Chooser, HOME};
-pub use home::{Home, Objects, Snapshot};
+pub use home::{Home, Snapshot};
 pub use kubeconfig::Context;
 pub use leader::Term;
 pub use link::Link;
 pub use node::Node;
-pub use watch::{Watch, Watched};
+pub use watch::{Objects, Watch, Watchable};
 
 /// The version of all that Doorman writes into the cluster.
 pub const WRITTEN_VERSION: &str = "1";

@@ -7,7 +7,7 @@ use kube::Resource;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::watch::Watched;
+use super::watch::Watchable;
 use crate::plan::{AddressType, Host, Labels, NodeSelector, Requirement, Weight};
 
 /// The cluster autoscaler's and Karpenter's marks on a node that they are about to delete.
@@ -79,7 +79,7 @@ struct Condition {
     status: String,
 }
 
-impl Watched for Node {
+impl Watchable for Node {
     type Wire = Wire;
     const PLURAL: &str = "nodes";
 

@@ -13,7 +13,7 @@ use kube::Resource;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
-use super::watch::Watched;
+use super::watch::Watchable;
 use crate::plan::Labels;
 
 /// What the names of all that Doorman reads from or writes into the cluster start with.
@@ -94,7 +94,7 @@ fn port(number: Option<i32>) -> Option<u16> {
 
 macro_rules! watched {
     ($kind:ty, $wire:ty, $plural:literal) => {
-        impl Watched for $kind {
+        impl Watchable for $kind {
             type Wire = $wire;
             const PLURAL: &str = $plural;
 

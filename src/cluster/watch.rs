@@ -33,8 +33,10 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
+pub type Objects<T> = BTreeMap<Arc<str>, Arc<T>>;
+
 /// The little that Doorman keeps of a kind of object.
-pub trait Watched: PartialEq + 'static {
+pub trait Watchable: PartialEq + 'static {
     /// What is read off the wire.
     type Wire: Clone + DeserializeOwned;
     const PLURAL: &str;
@@ -45,7 +47,7 @@ pub trait Watched: PartialEq + 'static {
 }
 
 pub struct View<T> {
-    pub objects: BTreeMap<Arc<str>, Arc<T>>,
+    pub objects: Objects<T>,
     /// When the API last vouched for this view, if it has yet.
     pub confirmed: Option<Instant>,
     /// A watch is open, so changes arrive as they happen.
@@ -62,9 +64,9 @@ pub struct Watch<T> {
     _task: AbortOnDropHandle<()>,
 }
 
-impl<T: Watched> Watch<T> {
+impl<T: Watchable> Watch<T> {
     /// Starts from the objects last `known`, and rings `changed` at each change.
-    pub fn start(link: Rc<Link>, known: BTreeMap<Arc<str>, Arc<T>>, changed: Rc<Notify>) -> Self {
+    pub fn start(link: Rc<Link>, known: Objects<T>, changed: Rc<Notify>) -> Self {
         Self::start_at(link, T::url_path(), None, known, changed)
     }
 
@@ -73,7 +75,7 @@ impl<T: Watched> Watch<T> {
         link: Rc<Link>,
         path: String,
         fields: Option<String>,
-        known: BTreeMap<Arc<str>, Arc<T>>,
+        known: Objects<T>,
         changed: Rc<Notify>,
     ) -> Self {
         let view = Rc::new(RefCell::new(View {
@@ -99,7 +101,7 @@ impl<T: Watched> Watch<T> {
     }
 
     /// Every object, once there has been a list.
-    pub fn listed(&self) -> Option<BTreeMap<Arc<str>, Arc<T>>> {
+    pub fn listed(&self) -> Option<Objects<T>> {
         let view = self.view();
         view.confirmed.map(|_| view.objects.clone())
     }
@@ -139,7 +141,7 @@ struct Watcher<T> {
     fields: Option<String>,
 }
 
-impl<T: Watched> Watcher<T> {
+impl<T: Watchable> Watcher<T> {
     async fn run(self) {
         let mut backoff = FIRST_BACKOFF;
         loop {

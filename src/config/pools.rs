@@ -112,7 +112,7 @@ fn nodes(
         None => ClusterChoice { place: pool.clone(), ..ClusterChoice::default() },
     };
     let address_type = entry.address_type.unwrap_or_default();
-    Ok(Some(Nodes { cluster, members, backups, peers: Vec::new(), address_type }))
+    Ok(Some(Nodes { cluster, members, backups, lines: Vec::new(), address_type }))
 }
 
 fn fixed(
@@ -133,7 +133,7 @@ fn fixed(
         Ok(FixedMember {
             address,
             weight: entry.weight.unwrap_or_default().0,
-            peer: None,
+            line: None,
             role: if entry.backup == Some(true) { Role::Backup } else { Role::Member },
         })
     };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::names::{Found, Resolution, Way};
 use super::roster::{self, Member, Reason, Roster};
 use crate::cluster::Node;
-use crate::plan::{FixedMember, Host, HostPort, Method, Nodes, Peer, Pool, Role, Weight};
+use crate::plan::{FixedMember, Host, HostPort, Line, Method, Nodes, Pool, Role, Weight};
 
 impl<'a> Roster<'a> {
     /// `nodes` is `None` until the cluster has been listed. Where there is no news yet, the `last`
@@ -17,7 +17,7 @@ impl<'a> Roster<'a> {
         resolve: impl Fn(&Arc<str>, Way) -> Resolution,
     ) -> Self {
         let mut roster = Self::default();
-        for (fixed, line) in pool.fixed.iter().filter_map(|it| Some((it, it.peer.as_deref()?))) {
+        for (fixed, line) in pool.fixed.iter().filter_map(|it| Some((it, it.line.as_deref()?))) {
             let name: Arc<str> = fixed.address.to_string().into();
             let member = |host| Member {
                 name: name.clone(),
@@ -60,7 +60,7 @@ impl<'a> Roster<'a> {
         }
         // A reload that puts a name in the place of an address must not leave a moment with neither.
         if roster.resolving && roster.members.is_empty() {
-            let line = pool.fixed.iter().find_map(|it| Some(it.peer.as_ref()?.rank));
+            let line = pool.fixed.iter().find_map(|it| Some(it.line.as_ref()?.rank));
             roster.members.extend(last.iter().map(|it| Member { line, ..it.clone() }));
         }
         roster.members.sort_by_key(|member| member.line);
@@ -119,15 +119,15 @@ impl<'a> Roster<'a> {
     }
 }
 
-fn lines(wanted: &Nodes) -> impl Iterator<Item = (Role, &Arc<Peer>)> {
+fn lines(wanted: &Nodes) -> impl Iterator<Item = (Role, &Arc<Line>)> {
     let role = |index| if index < wanted.members.len() { Role::Member } else { Role::Backup };
-    wanted.peers.iter().enumerate().map(move |(index, line)| (role(index), line))
+    wanted.lines.iter().enumerate().map(move |(index, line)| (role(index), line))
 }
 
 /// Moves to `line` the members that one line had, where several may have had the same name.
 fn of_one_line<'m>(
     members: impl Iterator<Item = &'m Member> + Clone,
-    line: &Peer,
+    line: &Line,
 ) -> impl Iterator<Item = Member> {
     let from = members.clone().map(|it| it.line).min_by_key(|it| *it != Some(line.rank));
     let members = members.filter(move |it| Some(it.line) == from);

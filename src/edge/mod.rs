@@ -19,7 +19,7 @@ use std::rc::Rc;
 use tokio::sync::{mpsc, watch};
 
 pub use planner::Outcome;
-pub use port_service::Question;
+pub use port_service::{Question, refusal};
 pub use targets::are_all_excluded;
 
 use self::planner::Inputs;

@@ -38,7 +38,7 @@ pub struct Errand {
     reply: Option<oneshot::Sender<Answer>>,
 }
 
-fn refusal(status: StatusCode, reason: impl Into<String>) -> Answer {
+pub fn refusal(status: StatusCode, reason: impl Into<String>) -> Answer {
     (status, json!({ "error": reason.into() }))
 }
 
@@ -109,9 +109,8 @@ fn errand(question: &Question, plan: &Plan, home: &Home) -> Result<Errand, Answe
         .filter(is_there)
         .flat_map(|service| &service.ports)
         .map(|port| port.port);
-    let binds =
-        plan.listeners.iter().map(|it| &it.bind).chain(plan.admin.iter().map(|it| &it.bind));
-    let ours = binds
+    let ours = plan
+        .binds()
         .filter(|bind| bind.covers(*ip))
         .filter_map(|bind| bind.ports())
         .flat_map(PortRange::iter);

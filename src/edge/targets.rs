@@ -151,7 +151,7 @@ impl<'a> Targets<'a> {
             cluster: ClusterChoice::default(),
             members: if self.all_excluded { vec![NodeSelector::default()] } else { included() },
             backups: Vec::new(),
-            peers: Vec::new(),
+            lines: Vec::new(),
             address_type: self.config.address_type,
         };
         Pool {
@@ -171,7 +171,7 @@ impl<'a> Targets<'a> {
         }
         let member = |(ip, port)| {
             let address = HostPort { host: Host::Ip(ip), port: Some(port) };
-            FixedMember { address, weight: Weight::default(), role: Role::Member, peer: None }
+            FixedMember { address, weight: Weight::default(), role: Role::Member, line: None }
         };
         Pool {
             fixed: addresses.into_iter().map(member).collect(),

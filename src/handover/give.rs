@@ -19,7 +19,7 @@ const STEP_PATIENCE: Duration = Duration::from_secs(2);
 
 /// All that is handed over.
 pub struct Bequest {
-    pub memory: Vec<u8>,
+    pub briefing: Vec<u8>,
     pub files: Vec<(String, OwnedFd)>,
     pub sockets: Sockets,
     pub workers: Workers,
@@ -69,7 +69,7 @@ fn hand_over(channel: &Arc<Channel>, bequest: &Bequest, successor: u32) -> io::R
     }
     let (files, descriptors): (_, Vec<_>) =
         bequest.files.iter().map(|(name, file)| (name.clone(), file.as_fd())).unzip();
-    channel.send(&Give::Offer { version: VERSION, files }, &descriptors, &[&bequest.memory])?;
+    channel.send(&Give::Offer { version: VERSION, files }, &descriptors, &[&bequest.briefing])?;
     for sockets in bequest.sockets.iter().collect::<Vec<_>>().chunks(MAX_DESCRIPTORS) {
         let describe = sockets.iter().map(|&(protocol, bind, socket)| {
             (Listening { id: socket.as_raw_fd(), protocol, bind: bind.clone() }, socket.as_fd())

@@ -44,13 +44,13 @@ pub type Answer = Result<u32, String>;
 
 /// The child's end.
 #[derive(Clone)]
-pub struct Master {
+pub struct ToMaster {
     channel: Arc<Channel>,
     /// `None` if this child replaces no other.
     pub occasion: Option<Occasion>,
 }
 
-impl Master {
+impl ToMaster {
     /// Takes the link from standard input, and leaves the handover socket there if there is one.
     pub fn find() -> io::Result<Self> {
         let channel = Arc::new(Channel(io::stdin().as_fd().try_clone_to_owned()?.into()));
@@ -75,9 +75,9 @@ impl Master {
 
 /// The master's end.
 #[derive(Clone)]
-pub struct Link(Arc<Channel>);
+pub struct ToChild(Arc<Channel>);
 
-impl Link {
+impl ToChild {
     /// Sets `command` up to be a child, and to take over on `handover` if there is one.
     pub fn attach(
         command: &mut Command,

@@ -15,7 +15,7 @@ use std::os::fd::RawFd;
 use serde::{Deserialize, Serialize};
 
 pub use give::{Bequest, Outcome, give};
-pub use master::{Link, Master, Occasion, Plea};
+pub use master::{Occasion, Plea, ToChild, ToMaster};
 pub use successor::{Successor, locate_binary, same_command};
 pub use take::{Inheritance, Predecessor};
 
@@ -30,7 +30,7 @@ const MARK: &str = "DOORMAN_HANDOVER";
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 enum Give {
-    /// Its bytes are the control plane's memory, and its descriptors those that `files` names.
+    /// Its bytes are the control plane's briefing, and its descriptors those that `files` names.
     Offer {
         version: u32,
         files: Vec<String>,

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
 use super::MARK;
-use super::master::{Master, Occasion, Plea};
+use super::master::{Occasion, Plea, ToMaster};
 
 #[derive(Clone)]
 pub enum Successor {
     /// The path at which the next binary is expected.
     At(PathBuf),
-    Through(Master),
+    Through(ToMaster),
 }
 
 /// The path that this process was started by, links unresolved, so that an upgrade can be a link
@@ -37,7 +37,7 @@ pub fn same_command(binary: impl AsRef<Path>) -> Command {
 
 pub(super) enum Started<'a> {
     Ours(Child),
-    Masters(&'a Master, u32),
+    Masters(&'a ToMaster, u32),
 }
 
 impl Successor {

@@ -17,7 +17,7 @@ pub struct Predecessor(Channel);
 
 #[derive(Default)]
 pub struct Inheritance {
-    pub memory: Vec<u8>,
+    pub briefing: Vec<u8>,
     pub files: HashMap<String, OwnedFd>,
     pub sockets: Sockets,
     /// This process's descriptor for each listening socket's id.
@@ -44,7 +44,7 @@ impl Predecessor {
             let Frame { message, descriptors, bytes } = self.0.receive()?;
             match message {
                 Give::Offer { version: VERSION, files } => {
-                    (inheritance.memory, inheritance.files) =
+                    (inheritance.briefing, inheritance.files) =
                         (bytes, files.into_iter().zip(descriptors).collect());
                 }
                 Give::Listeners(listeners) => {

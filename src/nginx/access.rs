@@ -21,7 +21,7 @@ struct Rules {
 
 impl Rules {
     fn add(&mut self, word: &Word, admits: bool) -> Result {
-        if word.text == "unix:" {
+        if word.text.eq_ignore_ascii_case("unix:") {
             self.unix.get_or_insert(admits);
         } else {
             self.networks.push((word.parse()?, admits));

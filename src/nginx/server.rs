@@ -94,7 +94,7 @@ impl<'a> Server<'a> {
     fn add_name(&mut self, word: &Word) -> Result {
         let route = &mut self.settings.route;
         let name = match word.as_str() {
-            "$hostname" => rustix::system::uname().nodename().to_string_lossy().to_lowercase(),
+            "$hostname" => crate::telemetry::HOSTNAME.clone(),
             "proxy_pass" | "listen" => {
                 return Err(or_missing_semicolon(word.is_not("a host name"), word));
             }

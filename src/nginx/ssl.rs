@@ -165,7 +165,6 @@ impl<'a> Ssl<'a> {
             versions: side.versions,
             alpn: side.alpn.clone(),
             without_suites: side.without_suites()?,
-            groups: side.groups.clone(),
             max_intermediates: Some(side.max_intermediates()),
         };
         let mut config = tls::client(&settings).map_err(|error| at.fault(error))?;

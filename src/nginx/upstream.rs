@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::context::Context;
 use super::lexer::Word;
-use super::peer::Line;
+use super::line::Draft;
 use super::report::Result;
 use super::resolver::Resolving;
 use super::tree::{Block, Directive};
@@ -77,7 +77,7 @@ impl Upstreams {
         }
         let mut upstream = Upstream::empty(&word.part(&name));
         upstream.by_name = matches!(address.host, Host::Name(_));
-        upstream.pool.fixed.push(Line::plain(0).into_member(word, &Resolving::default())?);
+        upstream.pool.fixed.push(Draft::plain(0).into_member(word, &Resolving::default())?);
         self.indexes.insert(name, self.list.len());
         self.list.push(upstream);
         Ok(self.list.len() - 1)
@@ -135,7 +135,7 @@ impl Upstream {
                 cx.attempt(|cx| this.set_method(directive, cx));
                 continue;
             }
-            let (first, mut line) = (&directive.args[0], Line::plain(rank));
+            let (first, mut line) = (&directive.args[0], Draft::plain(rank));
             for word in &directive.args[1..] {
                 cx.attempt(|_| line.apply(word, directive));
             }

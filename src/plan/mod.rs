@@ -52,7 +52,7 @@ pub use route::{
 pub use selector::{Field, NodeSelector, Requirement};
 pub use shared::Shared;
 pub use source::{Place, Source};
-pub use upstream::{Lookup, Method, Peer, Resolver};
+pub use upstream::{Line, Lookup, Method, Resolver};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
@@ -112,6 +112,11 @@ pub enum AdminScope {
 }
 
 impl Plan {
+    /// Of the listeners and the admin server.
+    pub fn binds(&self) -> impl Iterator<Item = &Bind> {
+        self.listeners.iter().map(|it| &it.bind).chain(self.admin.iter().map(|it| &it.bind))
+    }
+
     pub fn watches_services(&self) -> bool {
         self.services.is_some() || self.port_service.is_some() || self.hooks.reads.services
     }

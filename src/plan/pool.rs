@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Checking, Ejection, HostPort, Method, NodeSelector, Peer, Place, PortRange, Protocol,
+    Checking, Ejection, HostPort, Line, Method, NodeSelector, Place, PortRange, Protocol,
     ProxyVersion,
 };
 
@@ -109,7 +109,7 @@ pub struct Nodes {
     pub members: Vec<NodeSelector>,
     pub backups: Vec<NodeSelector>,
     /// In an upstream, one for each selector: those of `members`, then those of `backups`.
-    pub peers: Vec<Arc<Peer>>,
+    pub lines: Vec<Arc<Line>>,
     pub address_type: AddressType,
 }
 
@@ -127,7 +127,7 @@ pub struct FixedMember {
     pub weight: Weight,
     pub role: Role,
     /// In an upstream.
-    pub peer: Option<Arc<Peer>>,
+    pub line: Option<Arc<Line>>,
 }
 
 #[derive(

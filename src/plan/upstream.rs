@@ -20,7 +20,7 @@ pub enum Method {
 
 /// The parameters of one `server` or `kubernetes_nodes` line.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Peer {
+pub struct Line {
     /// The line's place in its upstream, which is its peers' place in every order.
     pub rank: usize,
     /// The address as written, which a consistent hash goes by. Nodes go by `IP:port`.
@@ -36,7 +36,7 @@ pub struct Peer {
     pub lookup: Lookup,
 }
 
-impl Peer {
+impl Line {
     /// A line with no parameters.
     pub fn plain(rank: usize) -> Self {
         Self {

@@ -21,7 +21,7 @@ pub use upstream::{Moment, Record, Seat, Standing, Upstream};
 
 use crate::plan::Address;
 
-/// A pool at one destination: what a route holds on to while tables come and go.
+/// A lane's current table and its turn: what a route holds on to while tables come and go.
 #[derive(Default)]
 pub struct Balancer {
     table: ArcSwap<Table>,

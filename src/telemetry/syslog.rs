@@ -33,8 +33,7 @@ pub struct Sender {
 
 impl Sender {
     pub fn new(settings: Syslog) -> Self {
-        let host = rustix::system::uname().nodename().to_string_lossy().to_lowercase() + " ";
-        let host = if settings.hostname { host } else { String::new() };
+        let host = if settings.hostname { format!("{} ", *super::HOSTNAME) } else { String::new() };
         Self { settings, host, socket: None, failed: None }
     }
 

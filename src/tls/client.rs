@@ -7,9 +7,7 @@ use std::sync::{Arc, LazyLock};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::sign::SingleCertAndKey;
-use rustls::{
-    CipherSuite, ClientConfig, DigitallySignedStruct, Error, NamedGroup, SignatureScheme,
-};
+use rustls::{CipherSuite, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
 use super::trust::Servers;
 use super::{PROVIDER, Versions, files, narrowed, protocols};
@@ -26,8 +24,6 @@ pub struct Client {
     pub versions: Versions,
     pub alpn: Vec<String>,
     pub without_suites: Vec<CipherSuite>,
-    /// The key exchange groups, best first; `None` for all.
-    pub groups: Option<Vec<NamedGroup>>,
     /// How many certificates may stand between a peer's own and one in the CA file.
     pub max_intermediates: Option<usize>,
 }
@@ -44,7 +40,7 @@ pub fn client(settings: &Client) -> Result<ClientConfig, String> {
         }
         None => Arc::new(Anyone),
     };
-    let provider = narrowed(&PROVIDER, &settings.without_suites, settings.groups.as_deref());
+    let provider = narrowed(&PROVIDER, &settings.without_suites, None);
     let builder = ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&settings.versions.list()?)
         .map_err(|error| error.to_string())?

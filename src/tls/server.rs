@@ -26,7 +26,7 @@ pub struct Server {
     pub alpn: Vec<String>,
     pub prefer_server_order: bool,
     pub without_suites: Vec<CipherSuite>,
-    /// The key exchange groups, best first; `None` for all.
+    /// The key exchange groups; `None` for all.
     pub groups: Option<Vec<NamedGroup>>,
     /// How many certificates may stand between a peer's own and one in the CA file.
     pub max_intermediates: Option<usize>,

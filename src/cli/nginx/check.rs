@@ -48,8 +48,5 @@ fn could_start(settings: &Settings) -> Result<(), Problem> {
     settings.sinks().map(open).collect::<Result<Vec<_>, _>>()?;
     let file = &settings.pid_file;
     let target = file.parent().filter(|_| !file.exists()).unwrap_or(file);
-    access(target, Access::WRITE_OK).map_err(|error| {
-        Problem::new(format!("cannot write the pid file {}: {error}", file.display()))
-            .hint("name another with `pid`")
-    })
+    access(target, Access::WRITE_OK).map_err(|error| app::Traces::unwritable(file, error.into()))
 }

@@ -14,13 +14,13 @@ use tokio::sync::mpsc;
 
 use super::Stage;
 use super::settings::Settings;
-use crate::handover::{Link, Occasion, Plea, same_command};
+use crate::handover::{Occasion, Plea, ToChild, same_command};
 
 pub type Mail = (Pid, Plea, Option<OwnedFd>);
 
 pub struct Child {
     pub pid: Pid,
-    pub link: Link,
+    pub link: ToChild,
     /// Held open, so that a reload runs the same binary whatever has become of its path.
     pub binary: Rc<File>,
     /// The master's own reading of the config that this child was started on.
@@ -41,7 +41,7 @@ impl Child {
             same_command(Path::new("/proc/self/fd").join(binary.as_raw_fd().to_string()));
         // The master is the process that systemd knows.
         Stage::Child.mark(&mut command).env_remove("NOTIFY_SOCKET");
-        let link = Link::attach(&mut command, handover)?;
+        let link = ToChild::attach(&mut command, handover)?;
         let pid = Pid::from_child(&command.spawn()?);
         let mut child =
             Self { pid, link: link.clone(), binary, settings, ready: false, ended: None };

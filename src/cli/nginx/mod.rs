@@ -21,7 +21,7 @@ use tracing::Level;
 
 use self::flags::Flags;
 use self::settings::Settings;
-use crate::handover::{Master, Predecessor};
+use crate::handover::{Predecessor, ToMaster};
 use crate::plan::Problem;
 use crate::telemetry::log::{self, Style};
 use crate::telemetry::output::Sink;
@@ -91,7 +91,7 @@ fn start(flags: &Flags) -> Result<(), Problems> {
     if stage == Stage::Daemon {
         let _ = rustix::process::setsid();
     }
-    let master = (stage == Stage::Child).then(Master::find).transpose();
+    let master = (stage == Stage::Child).then(ToMaster::find).transpose();
     let master =
         master.map_err(|error| Problem::new(format!("cannot reach the master: {error}")))?;
     let settings = Settings::load(flags).and_then(|settings| match settings.user {

@@ -9,14 +9,14 @@ use super::flags::Flags;
 use super::settings::Settings;
 use super::{Problems, Stage};
 use crate::app::{self, App, Conduct, Dialect, Origin, Setup, Traces};
-use crate::handover::Master;
+use crate::handover::ToMaster;
 use crate::plan::{Plan, Problem};
 
 pub fn run(
     flags: &Flags,
     settings: Settings,
     stage: Stage,
-    master: Option<Master>,
+    master: Option<ToMaster>,
 ) -> Result<(), Problems> {
     let streams = Streams::of(&settings);
     let Settings { plan, pid_file, user, threads, state_dir, warnings, .. } = settings;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::cluster::Watched;
+use crate::cluster::Watchable;
 
 /// Who the API server is told has written a child's fields.
 pub const FIELD_MANAGER: &str = "doorman-composite";
@@ -52,7 +52,7 @@ impl Object {
     }
 }
 
-impl Watched for Object {
+impl Watchable for Object {
     type Wire = Value;
     const PLURAL: &str = "a composite's objects";
 

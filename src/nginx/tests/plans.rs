@@ -47,9 +47,9 @@ fn the_whole_language_loads() {
     assert_eq!(plan.logs[0].0, Sink::File { path: "/srv/logs/error.log".into(), gzip: false });
 
     let [web, api, _] = &plan.pools[..] else { panic!("{:?}", plan.pools) };
-    let lookup = &web.fixed[2].peer.as_ref().unwrap().lookup;
+    let lookup = &web.fixed[2].line.as_ref().unwrap().lookup;
     assert!(matches!(lookup, Lookup::Service(_, name) if &**name == "_http._tcp.web.example.com"));
-    assert_eq!(api.nodes.as_ref().unwrap().peers[0].port, Some(6443));
+    assert_eq!(api.nodes.as_ref().unwrap().lines[0].port, Some(6443));
     assert_eq!(api.checking.as_ref().unwrap().schedule.rise, 3);
     let variables = &plan.listeners[0].intake.variables;
     assert!(
@@ -132,4 +132,13 @@ fn certificates_are_found_beside_the_config_and_borrowed_from_the_default() {
     assert_eq!(routes.iter().map(|it| it.tls.is_some()).collect::<Vec<_>>(), [true, true, false]);
     let tls = routes[0].tls.as_ref().unwrap();
     assert!(!tls.ticketer.enabled() && tls.crypto_provider().cipher_suites.len() == 3 + 2);
+}
+
+#[test]
+fn unix_clients_may_be_named_in_any_letter_case() {
+    let access = |word| {
+        let server = format!("server {{ listen unix:/a; deny {word}; return a; }}");
+        plan(&server).listeners[0].access.as_ref().map(|access| access.unix)
+    };
+    assert_eq!(["unix:", "UNIX:"].map(access), [Some(false); 2]);
 }

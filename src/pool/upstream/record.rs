@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::plan::Peer;
+use crate::plan::Line;
 use crate::pool::BackendId;
 
 /// The share of a peer that is not starting slowly.
@@ -63,32 +63,32 @@ impl Record {
     }
 
     /// If it has failed too often, how long until a client may try it; zero once one may.
-    pub fn ban(&self, line: &Peer, now: Moment) -> Option<Duration> {
+    pub fn ban(&self, line: &Line, now: Moment) -> Option<Duration> {
         let ends = self.failed.load(Relaxed).saturating_add(line.fail_timeout.as_secs());
         let ends = ends.saturating_add(1).saturating_mul(1000);
         self.has_failed(line).then(|| Duration::from_millis(ends.saturating_sub(now.0)))
     }
 
-    pub(super) fn has_failed(&self, line: &Peer) -> bool {
+    pub(super) fn has_failed(&self, line: &Line) -> bool {
         (1..=self.fails()).contains(&line.max_fails)
     }
 
-    pub(super) fn is_banned(&self, line: &Peer, now: Moment) -> bool {
+    pub(super) fn is_banned(&self, line: &Line, now: Moment) -> bool {
         self.has_failed(line) && !self.is_due(line, now)
     }
 
-    fn is_due(&self, line: &Peer, now: Moment) -> bool {
+    fn is_due(&self, line: &Line, now: Moment) -> bool {
         now.second().saturating_sub(self.checked.load(Relaxed)) > line.fail_timeout.as_secs()
     }
 
-    pub(super) fn note_pick(&self, line: &Peer, now: Moment) {
+    pub(super) fn note_pick(&self, line: &Line, now: Moment) {
         self.conns.fetch_add(1, Relaxed);
         if self.is_due(line, now) {
             self.checked.store(now.second(), Relaxed);
         }
     }
 
-    pub(super) fn note_failure(&self, line: &Peer, weight: u32, now: Moment) {
+    pub(super) fn note_failure(&self, line: &Line, weight: u32, now: Moment) {
         self.failed.store(now.second(), Relaxed);
         self.checked.store(now.second(), Relaxed);
         self.fails.update(Relaxed, Relaxed, |fails| fails.saturating_add(1));
@@ -113,7 +113,7 @@ impl Record {
     }
 
     /// From 1 to [`FULL_SHARE`], over the length of its slow start.
-    pub(super) fn share(&self, line: &Peer, now: Moment) -> u64 {
+    pub(super) fn share(&self, line: &Line, now: Moment) -> u64 {
         let Some(span) = line.slow_start else { return FULL_SHARE };
         match self.recovered.load(Relaxed) {
             0 => FULL_SHARE,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::record::{Moment, Record};
-use crate::plan::{Peer, Protocol};
+use crate::plan::{Line, Protocol};
 use crate::pool::{BackendId, Entry};
 
 /// The order in which peers are turned to.
@@ -21,7 +21,7 @@ pub enum Standing {
 #[derive(Clone, Debug)]
 pub struct Seat {
     pub entry: Entry,
-    pub line: Arc<Peer>,
+    pub line: Arc<Line>,
     pub record: Arc<Record>,
     pub protocol: Protocol,
     /// What a consistent hash knows it by.

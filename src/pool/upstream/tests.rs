@@ -2,7 +2,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::*;
-use crate::plan::{Peer, Protocol};
+use crate::plan::{Line, Protocol};
 use crate::pool::{BackendId, Entry};
 
 const METHODS: [Method; 6] = [
@@ -19,7 +19,7 @@ fn seats(weights: &[u32]) -> Vec<Seat> {
     let seat = |(rank, &weight)| {
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, u16::from(b'a') + rank as u16));
         let backend = Backend::new(address.into(), Arc::default());
-        let line = Peer::plain(rank);
+        let line = Line::plain(rank);
         Seat {
             entry: Entry { backend, own_port: true, weight, max_active: u32::MAX },
             line: line.into(),

@@ -1,7 +1,6 @@
 //! The values of the built-in variables.
 
 use std::net::IpAddr;
-use std::sync::LazyLock;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use jiff::ZonedDateTime;
@@ -10,9 +9,7 @@ use super::{Client, Dossier, Try};
 use crate::plan::Address;
 use crate::plan::text::{Builtin, Facts};
 use crate::proxy::stats::Cause;
-
-static HOSTNAME: LazyLock<Vec<u8>> =
-    LazyLock::new(|| rustix::system::uname().nodename().to_bytes().to_ascii_lowercase());
+use crate::telemetry::HOSTNAME;
 
 pub struct View<'a> {
     pub client: &'a Client,
@@ -53,7 +50,7 @@ impl Facts for View<'_> {
             Builtin::SessionTime => seconds(age),
             Builtin::Connection => notes.number.to_string(),
             Builtin::Pid => std::process::id().to_string(),
-            Builtin::Hostname => return Some(HOSTNAME.clone()),
+            Builtin::Hostname => return Some(HOSTNAME.clone().into()),
             Builtin::NginxVersion => Builtin::NGINX_VERSION.into(),
             Builtin::Msec => {
                 seconds(SystemTime::now().duration_since(UNIX_EPOCH).ok()?.as_millis() as u64)

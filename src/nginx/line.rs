@@ -7,40 +7,41 @@ use super::report::Result;
 use super::resolver::Resolving;
 use super::tree::Directive;
 use crate::plan::{
-    AddressType, ClusterChoice, FixedMember, Host, HostPort, Lookup, NodeSelector, Nodes, Peer,
+    AddressType, ClusterChoice, FixedMember, Host, HostPort, Line, Lookup, NodeSelector, Nodes,
     Pool, Port, Requirement, Role,
 };
 
 const PARAMETERS: &str = "weight= max_fails= fail_timeout= max_conns= backup down slow_start=";
 
-pub struct Line {
-    peer: Peer,
+/// A line, as its parameters are read.
+pub struct Draft {
+    line: Line,
     pub role: Role,
     resolve: bool,
     service: Option<Word>,
 }
 
-impl Line {
+impl Draft {
     pub fn plain(rank: usize) -> Self {
-        let peer = Peer::plain(rank);
-        Self { peer, role: Role::Member, resolve: false, service: None }
+        let line = Line::plain(rank);
+        Self { line, role: Role::Member, resolve: false, service: None }
     }
 
-    pub fn apply(&mut self, word: &Word, line: &Directive) -> Result {
-        let (peer, is_server) = (&mut self.peer, line.is("server"));
+    pub fn apply(&mut self, word: &Word, directive: &Directive) -> Result {
+        let (line, is_server) = (&mut self.line, directive.is("server"));
         match word.parameter() {
-            ("weight=", weight) => peer.weight = Some(weight.parse()?),
-            ("max_fails=", count) => peer.max_fails = count.number()?,
-            ("fail_timeout=", time) => peer.fail_timeout = time.seconds()?,
-            ("max_conns=", count) => peer.max_conns = count.limit()?,
+            ("weight=", weight) => line.weight = Some(weight.parse()?),
+            ("max_fails=", count) => line.max_fails = count.number()?,
+            ("fail_timeout=", time) => line.fail_timeout = time.seconds()?,
+            ("max_conns=", count) => line.max_conns = count.limit()?,
             ("slow_start=", time) => {
-                peer.slow_start = Some(time.time()?).filter(|it| !it.is_zero())
+                line.slow_start = Some(time.time()?).filter(|it| !it.is_zero())
             }
             ("backup", _) => self.role = Role::Backup,
-            ("down", _) => peer.down = true,
+            ("down", _) => line.down = true,
             ("resolve", _) if is_server => self.resolve = true,
             ("service=", name) if is_server => self.service = Some(name),
-            ("port=", port) if !is_server => peer.port = Some(port.parse::<Port>()?.get()),
+            ("port=", port) if !is_server => line.port = Some(port.parse::<Port>()?.get()),
             ("drain" | "route=", _) => {
                 let message = format!("`{}` needs NGINX Plus, which Doorman lacks", word.text);
                 return Err(word.fault(message).hint("`down` stops new connections to a server"));
@@ -60,7 +61,7 @@ impl Line {
                 || word.fault("`resolve` needs a `resolver`, in this upstream or in `stream`");
             resolving.resolver().ok_or_else(fault)
         };
-        self.peer.lookup = match (&self.service, &address.host, address.port) {
+        self.line.lookup = match (&self.service, &address.host, address.port) {
             (Some(service), Host::Name(name), None) if self.resolve => {
                 let full = match service.as_str() {
                     prefix if prefix.contains('.') => format!("{prefix}.{name}"),
@@ -85,14 +86,14 @@ impl Line {
             (None, Host::Name(_), _) if self.resolve => Lookup::Follow(resolver()?),
             _ => Lookup::Once,
         };
-        self.peer.written = Some(word.as_str().into());
-        let weight = self.peer.weight.take().unwrap_or_default();
-        Ok(FixedMember { address, weight, role: self.role, peer: Some(Arc::new(self.peer)) })
+        self.line.written = Some(word.as_str().into());
+        let weight = self.line.weight.take().unwrap_or_default();
+        Ok(FixedMember { address, weight, role: self.role, line: Some(Arc::new(self.line)) })
     }
 
     pub fn add_nodes(self, word: &Word, pool: &mut Pool) -> Result {
         let selector = Requirement::parse_labels(&word.text).map_err(|error| word.fault(error))?;
-        if self.peer.port.is_none() {
+        if self.line.port.is_none() {
             let fault = word.fault("`kubernetes_nodes` needs a port");
             return Err(fault.hint("write it as `kubernetes_nodes \"SELECTOR\" port=6443;`"));
         }
@@ -100,15 +101,15 @@ impl Line {
             cluster: ClusterChoice { place: word.place.clone(), ..ClusterChoice::default() },
             members: Vec::new(),
             backups: Vec::new(),
-            peers: Vec::new(),
+            lines: Vec::new(),
             address_type: AddressType::default(),
         });
         let (index, selectors) = match self.role {
             Role::Member => (nodes.members.len(), &mut nodes.members),
-            Role::Backup => (nodes.peers.len(), &mut nodes.backups),
+            Role::Backup => (nodes.lines.len(), &mut nodes.backups),
         };
         selectors.push(NodeSelector(selector));
-        nodes.peers.insert(index, Arc::new(self.peer));
+        nodes.lines.insert(index, Arc::new(self.line));
         Ok(())
     }
 }
