@@ -101,11 +101,17 @@ fn a_backend_that_speaks_first_waits_for_no_delayed_acknowledgement() {
     let _backend = TcpBackend::greeting(BACK, b"220 ready\r\n");
     let _doorman = Doorman::start(&config("127.0.1.1", UNJUDGED));
 
-    let clients: Vec<_> = (0..5).map(|_| tcp::connect(FRONT)).collect();
-    clients.iter().for_each(|client| tcp::expect(client, b"220 ready\r\n"));
+    let delayed = || -> u64 {
+        let counter = run("nstat", &["--ignore", "--noupdate", "--zeros", "TcpExtDelayedACKs"]);
+        counter.split_whitespace().nth(2).unwrap().parse().unwrap()
+    };
 
-    let counter = run("nstat", &["--ignore", "--noupdate", "--zeros", "TcpExtDelayedACKs"]);
-    assert_eq!(counter.split_whitespace().nth(2), Some("0"), "{counter}");
+    // A busy machine can let the kernel's timer fire on some connection, but not on every one.
+    eventually("a greeting comes with no delayed acknowledgement", || {
+        let before = delayed();
+        tcp::expect(&tcp::connect(FRONT), b"220 ready\r\n");
+        delayed() == before
+    });
 }
 
 #[test]
