@@ -69,7 +69,10 @@ impl Drop for ProcessTree {
         if self.check_running().is_err() {
             return;
         }
-        let _ = kill_process(Pid::from_child(&self.root), Signal::INT);
+        // SIGTERM alone has Doorman drain, and HAProxy in a script's background ignores SIGINT.
+        for signal in [Signal::INT, Signal::TERM] {
+            let _ = kill_process(Pid::from_child(&self.root), signal);
+        }
         let deadline = Instant::now() + STOP_TIMEOUT;
         while Instant::now() < deadline {
             if self.check_running().is_err() {
@@ -77,7 +80,7 @@ impl Drop for ProcessTree {
             }
             sleep(Duration::from_millis(1));
         }
-        eprintln!("process {} ignored SIGINT; killing it", self.root.id());
+        eprintln!("process {} did not stop; killing it", self.root.id());
         for &pid in &self.pids {
             let _ = kill_process(pid, Signal::KILL);
         }
