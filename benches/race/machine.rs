@@ -1,4 +1,4 @@
-//! What the race needs from the machine: two cores and enough descriptors.
+//! What the race needs from the machine, two cores and enough descriptors, and what it got.
 
 use std::fs;
 
@@ -62,4 +62,29 @@ pub fn describe() -> String {
         .map_or("unknown CPU", |(_, model)| model.trim());
     let kernel = rustix::system::uname();
     format!("{model}, Linux {}", kernel.release().to_string_lossy())
+}
+
+/// How much of the cores' time a virtual machine's host gives to others. Past a percent or so,
+/// latencies measure the host.
+pub struct Steal {
+    stolen: u64,
+    total: u64,
+}
+
+impl Steal {
+    /// The first line of `/proc/stat` has eight kinds of time, the stolen last, then the guests'.
+    pub fn now() -> Result<Self> {
+        let stat = fs::read_to_string("/proc/stat")?;
+        let ticks = stat.split_whitespace().skip(1).take(8).map(str::parse);
+        let ticks: Vec<u64> = ticks.collect::<Result<_, _>>()?;
+        let stolen = *ticks.last().context("/proc/stat is empty")?;
+        Ok(Self { stolen, total: ticks.iter().sum() })
+    }
+
+    pub fn print_since(self) -> Result<()> {
+        let now = Self::now()?;
+        let share = (now.stolen - self.stolen) as f64 / (now.total - self.total) as f64;
+        println!("\nThe machine's host took {:.1}% of the cores' time.", share * 100.0);
+        Ok(())
+    }
 }

@@ -20,7 +20,7 @@ use anyhow::{Context, Result};
 use backend::Backend;
 use entrants::Entrant;
 use loads::{Load, Sample};
-use machine::Cores;
+use machine::{Cores, Steal};
 use proxy::Proxy;
 use report::Series;
 
@@ -43,12 +43,14 @@ async fn main() -> Result<()> {
     let cores = Cores::claim()?;
 
     report::print_setting(&entrants, cores, rounds);
+    let steal = Steal::now()?;
     let mut results = Vec::new();
     for load in loads {
         eprintln!("racing: {}", load.name());
         results.push((load, race(load, &entrants, cores, rounds).await?));
     }
     let leads = report::print_table(&entrants, &results);
+    steal.print_since()?;
     let Some(path) = env::var_os("CHART") else { return Ok(()) };
     fs::write(&path, chart::draw(&leads))
         .with_context(|| format!("cannot write {}", path.display()))

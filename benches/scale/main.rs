@@ -55,6 +55,7 @@ fn main() -> Result<()> {
         return restart_prepared();
     }
     println!("- {}", machine::describe());
+    let steal = machine::Steal::now()?;
     for (name, part) in if parts.is_empty() { PARTS.into() } else { parts } {
         eprintln!("measuring: {name}");
         // The harness isolates a thread, and not the main one.
@@ -64,7 +65,7 @@ fn main() -> Result<()> {
         });
         isolated.join().map_err(|_| anyhow!("`{name}` failed"))?;
     }
-    Ok(())
+    steal.print_since()
 }
 
 /// Does for this process what `tests/run` does for the tests.
