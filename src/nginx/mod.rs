@@ -89,7 +89,7 @@ fn lower(options: &Options, main: Arc<Source>, lookup: HostLookup) -> Result<Con
     main.all("stream").for_each(|stream| cx.names.declare_all(&stream.body));
     grammar::check(&mut main, options, &mut cx.report);
 
-    let mut plan = Plan { gather_datagrams: true, ..Plan::default() };
+    let mut plan = Plan::default();
     let process = process::read(&main, &mut plan, &mut cx);
     if let Some(stream) = main.get("stream") {
         stream::read(&stream.body, &mut plan, &mut cx);

@@ -4,6 +4,7 @@ mod client;
 pub mod header;
 mod heartbeat;
 pub mod hello;
+mod interlude;
 mod limits;
 mod listener;
 mod lookups;

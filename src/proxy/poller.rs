@@ -77,6 +77,11 @@ impl Events {
     pub fn iter(&self) -> impl Iterator<Item = (Token, EventFlags)> {
         self.0.iter().flatten().map(|event| (Token::of(event), event.flags))
     }
+
+    /// Whether more UDP sockets may be ready than were reported.
+    pub fn omits_datagrams(&self) -> bool {
+        self.0[1].len() >= EVENTS_PER_TURN
+    }
 }
 
 pub struct Poller {
@@ -200,6 +205,12 @@ impl Poller {
             take(&self.datagrams, datagrams, Timespec::default());
             self.datagram_events += datagrams.len();
         }
+    }
+
+    /// Takes what the main set has, without waiting or beginning a turn.
+    pub fn glance(&self, Events([main, _]): &mut Events) {
+        main.clear();
+        take(&self.epoll, main, Timespec::default());
     }
 
     /// Says which sets are ready. During a rest it waits for the main one alone, and no longer.

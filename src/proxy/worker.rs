@@ -1,4 +1,4 @@
-//! A worker: one thread, one epoll set, and the connections and sessions that it accepted.
+//! A worker: one thread, its poller, and the connections and sessions that it accepted.
 
 use std::collections::HashMap;
 use std::io;
@@ -16,6 +16,7 @@ use slab::Slab;
 
 use super::Commons;
 use super::heartbeat::Heartbeat;
+use super::interlude::Interludes;
 use super::listener::Local;
 use super::poller::{Events, Kind, Poller, Timer, Token};
 use super::post::{Manned, Post};
@@ -43,8 +44,20 @@ pub fn spawn(index: usize, commons: Arc<Commons>, spares: usize) -> io::Result<R
     poller.watch(&bell, Token::new(Kind::Commands, 0, 0))?;
     std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
         let (posts, tcp, udp) = (Slab::new(), tcp::Connections::new(), udp::Sessions::new(spares));
-        Worker { index, commons, paused: true, commands, bell, heartbeat, poller, posts, tcp, udp }
-            .run()
+        Worker {
+            index,
+            commons,
+            paused: true,
+            commands,
+            bell,
+            heartbeat,
+            poller,
+            posts,
+            tcp,
+            udp,
+            interludes: Interludes::new(),
+        }
+        .run()
     })?;
     Ok(remote)
 }
@@ -60,6 +73,16 @@ struct Worker {
     posts: Slab<Manned>,
     tcp: tcp::Connections,
     udp: udp::Sessions,
+    interludes: Interludes,
+}
+
+/// What lets connections in between datagrams.
+fn offer(interludes: &mut Interludes, tcp: &mut tcp::Connections) -> impl FnMut(&mut Poller) {
+    |poller| {
+        if !tcp.is_empty() {
+            interludes.offer(poller, |poller, token, flags| tcp.on_event(poller, token, flags));
+        }
+    }
 }
 
 impl Worker {
@@ -80,11 +103,19 @@ impl Worker {
                     Kind::Client | Kind::Backend => {
                         self.tcp.on_event(&mut self.poller, token, flags)
                     }
-                    Kind::Session => self.udp.on_replies(&mut self.poller, &self.posts, token),
+                    Kind::Session => {
+                        let offer = &mut offer(&mut self.interludes, &mut self.tcp);
+                        self.udp.on_replies(&mut self.poller, &self.posts, token, offer)
+                    }
                     Kind::Datagrams => {}
                 }
             }
-            self.udp.end_turn(&mut self.poller, &self.posts);
+            self.udp.is_behind |= events.omits_datagrams();
+            self.udp.end_turn(
+                &mut self.poller,
+                &self.posts,
+                &mut offer(&mut self.interludes, &mut self.tcp),
+            );
             self.tcp.finish_turns(&mut self.poller, waiting);
             while let Some(token) = self.poller.pop_due_timer() {
                 match token.kind() {
@@ -254,7 +285,10 @@ impl Worker {
                 let has_backlog = self.posts[index].accepted_in.replace(turn) == Some(turn - 1);
                 self.accept_up_to(if has_backlog { ACCEPTS_PER_TURN } else { 1 }, index);
             }
-            Protocol::Udp => self.udp.on_requests(&mut self.poller, &self.posts, index),
+            Protocol::Udp => {
+                let offer = &mut offer(&mut self.interludes, &mut self.tcp);
+                self.udp.on_requests(&mut self.poller, &self.posts, index, offer)
+            }
         }
     }
 

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, UdpSocket};
 
-use crate::harness::tcp::payload;
-use crate::harness::{Doorman, UdpBackend, add_address, eventually, isolate, pool, udp};
+use crate::harness::tcp::{self, payload};
+use crate::harness::{
+    Doorman, TcpBackend, UdpBackend, add_address, eventually, isolate, pool, udp,
+};
 
 const FRONT: &str = "127.0.0.1:53";
 const BACK: &str = "127.0.1.1:5300";
@@ -301,5 +303,24 @@ fn a_flood_arrives_whole_and_in_order_whether_or_not_it_may_gather() {
         let quiet = || doorman.metric("doorman_sessions_active", &[]) == 0;
         eventually("the sessions expire", quiet);
         assert_eq!(udp::who(FRONT), "who?");
+    }
+}
+
+#[test]
+fn a_connection_that_is_served_between_datagrams_loses_nothing() {
+    isolate();
+    let (_echo, backend) = (UdpBackend::echo(BACK), TcpBackend::manual(BACK));
+    let ports = "tcpPorts: [{src: 53, dest: 5300}]\nudpPorts: [{src: 53, dest: 5300}]";
+    let _doorman = Doorman::start_one_worker(&pool(&format!(
+        "addresses: [127.0.1.1]\nhealthCheck: none\n{ports}"
+    )));
+    let (near, far) = backend.connect_through(FRONT);
+    let clients: Vec<_> = (0..48).map(|_| udp::connect(FRONT)).collect();
+
+    for round in 0..100u32 {
+        clients.iter().for_each(|client| _ = client.send(&round.to_be_bytes()).unwrap());
+        tcp::transfer(&near, &far, b"there");
+        tcp::transfer(&far, &near, &payload(round.into(), 100_000));
+        clients.iter().for_each(|client| assert_eq!(udp::receive(client), round.to_be_bytes()));
     }
 }

@@ -27,8 +27,9 @@ pub fn command(binary: &Binary, wiring: &Wiring) -> Result<Command> {
         format!("listen 127.0.0.1:{src} {options}; proxy_pass 127.0.0.1:{dest};")
     };
     // Measured: `on` gains 4% on connections and 14% on UDP, and loses 14% on DNS-style queries.
+    // It keeps others waiting behind a flood, so the latency loads go without.
     let multi_accept = match wiring.load {
-        Load::Connections | Load::Udp | Load::LatencyBesideUdp | Load::UdpLatencyBesideUdp => "on",
+        Load::Connections | Load::Udp => "on",
         _ => "off",
     };
     let config = format!(

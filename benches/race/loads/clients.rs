@@ -12,7 +12,7 @@ use crate::proxy::Proxy;
 pub const WARM_UP: Duration = Duration::from_millis(40);
 pub const MEASURED: Duration = Duration::from_millis(150);
 /// How long a client may wait for its last reply before that counts as lost.
-const PATIENCE: Duration = Duration::from_secs(3);
+pub const PATIENCE: Duration = Duration::from_secs(3);
 /// Lets the proxy finish and fall asleep: a running thread's CPU clock lags by up to a tick.
 const SETTLE: Duration = Duration::from_millis(2);
 

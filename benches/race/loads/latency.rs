@@ -26,11 +26,6 @@ pub async fn beside_bulk(proxy: &Proxy, backend: &mut Backend) -> Result<Sample>
     beside(Probe::tcp(proxy)?, vec![bulk::Stream::open(proxy, backend).await?], titles, "B/s").await
 }
 
-pub async fn beside_udp(proxy: &Proxy) -> Result<Sample> {
-    let titles = ["Latency beside UDP p50, µs", "Latency beside UDP p99, µs"];
-    beside(Probe::tcp(proxy)?, udp::sessions(proxy).await?, titles, "/s").await
-}
-
 pub async fn of_udp_beside_udp(proxy: &Proxy) -> Result<Sample> {
     let titles = ["UDP latency beside UDP p50, µs", "UDP latency beside UDP p99, µs"];
     beside(Probe::udp(proxy).await?, udp::sessions(proxy).await?, titles, "/s").await
@@ -39,7 +34,7 @@ pub async fn of_udp_beside_udp(proxy: &Proxy) -> Result<Sample> {
 async fn alone(probe: Probe, titles: [&'static str; 2]) -> Result<Sample> {
     let (probe, _) = drive(vec![probe], WARM_UP).await?;
     let (probe, echoes) = drive(probe, MEASURED).await?;
-    Ok(probe[0].figures(titles, (echoes as f64 / MEASURED.as_secs_f64(), "/s")))
+    Ok(figures(&probe[0].nanoseconds, titles, (echoes as f64 / MEASURED.as_secs_f64(), "/s")))
 }
 
 /// The throughput shown is that of the `others`, since starving them is one way to a low latency.
@@ -53,7 +48,21 @@ async fn beside(
     let ((probe, _), (others, _)) = try_join!(drive(probe, WARM_UP), drive(others, WARM_UP))?;
     let start = Instant::now();
     let ((probe, _), (_, work)) = try_join!(drive(probe, MEASURED), drive(others, MEASURED))?;
-    Ok(probe[0].figures(titles, (work as f64 / start.elapsed().as_secs_f64(), unit)))
+    Ok(figures(&probe[0].nanoseconds, titles, (work as f64 / start.elapsed().as_secs_f64(), unit)))
+}
+
+pub fn figures(
+    nanoseconds: &Histogram<u64>,
+    titles: [&'static str; 2],
+    throughput: (f64, &'static str),
+) -> Sample {
+    let figure = |(title, quantile)| Figure {
+        title,
+        better: Better::Lower,
+        value: nanoseconds.value_at_quantile(quantile) as f64 / 1e3,
+        throughput: Some(throughput),
+    };
+    titles.into_iter().zip([0.5, 0.99]).map(figure).collect()
 }
 
 enum Way {
@@ -78,16 +87,6 @@ impl Probe {
 
     fn new(way: Way) -> Result<Self> {
         Ok(Self { way, nanoseconds: Histogram::new(3)? })
-    }
-
-    fn figures(&self, titles: [&'static str; 2], throughput: (f64, &'static str)) -> Sample {
-        let figure = |(title, quantile)| Figure {
-            title,
-            better: Better::Lower,
-            value: self.nanoseconds.value_at_quantile(quantile) as f64 / 1e3,
-            throughput: Some(throughput),
-        };
-        titles.into_iter().zip([0.5, 0.99]).map(figure).collect()
     }
 }
 

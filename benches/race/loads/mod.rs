@@ -1,6 +1,7 @@
 //! The loads, and the figures that one round of each yields.
 
 mod bulk;
+mod bystander;
 mod clients;
 mod idle;
 mod latency;
@@ -108,7 +109,7 @@ impl Load {
                 Self::Latency => latency::of_tcp(proxy).await,
                 Self::UdpLatencyBesideUdp => latency::of_udp_beside_udp(proxy).await,
                 Self::UdpLatency => latency::of_udp(proxy).await,
-                Self::LatencyBesideUdp => latency::beside_udp(proxy).await,
+                Self::LatencyBesideUdp => bystander::run(proxy, backend).await,
                 Self::LatencyBesideBulk => latency::beside_bulk(proxy, backend).await,
                 Self::Idle => idle::run(proxy).await,
             }

@@ -21,6 +21,7 @@ fn a_plain_server_has_nginxs_defaults_and_nothing_switched_on() {
         stream("server { listen 80; proxy_pass 127.0.0.1:81; proxy_upload_rate 0; allow all; }");
     let Config { plan, process, warnings, .. } = config.unwrap();
     let (listener, pool) = (&plan.listeners[0], &plan.pools[0]);
+    assert!(!plan.gather_datagrams);
     assert_eq!(listener.name(), "tcp/0.0.0.0:80");
     assert_eq!((&listener.intake, &listener.access), (&Intake::default(), &None));
     assert_eq!((listener.socket.backlog, listener.socket.keepalive), (None, Keepalive::Off));

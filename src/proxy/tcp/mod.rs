@@ -86,6 +86,10 @@ impl Connections {
         self.unfinished.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.slab.is_empty()
+    }
+
     /// Gives another turn to those that were waiting for one before this turn's events.
     pub fn finish_turns(&mut self, poller: &mut Poller, waiting: usize) {
         let mut waiting: Vec<_> = self.unfinished.drain(..waiting).collect();

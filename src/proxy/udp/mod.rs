@@ -18,6 +18,7 @@ use slab::Slab;
 use self::gathering::Gathering;
 use self::session::{Key, Session};
 use self::spares::{Provenance, Spares};
+use super::interlude::Offer;
 use super::poller::{Kind, Poller, Token};
 use super::post::Manned;
 use super::stats::{Cause, Side};
@@ -26,6 +27,8 @@ use crate::sys::mmsg::{Batch, Outgoing};
 
 /// The most replies read from one session in a turn, so that several share a batch.
 const REPLIES_PER_TURN: usize = 16;
+/// Replies are sent about this many at a time, so that no one call holds the worker for long.
+const REPLIES_PER_SEND: usize = 8;
 
 pub struct Sessions {
     slab: Slab<Session>,
@@ -48,8 +51,8 @@ pub struct Sessions {
     gathering: Gathering,
     /// The datagrams read in this turn.
     read: usize,
-    /// Some socket had more than this turn took.
-    is_behind: bool,
+    /// More was waiting than this turn took.
+    pub is_behind: bool,
 }
 
 impl Sessions {
@@ -91,7 +94,14 @@ impl Sessions {
     }
 
     /// Reads a backend's replies into the batch.
-    pub fn on_replies(&mut self, poller: &mut Poller, posts: &Slab<Manned>, token: Token) {
+    pub fn on_replies(
+        &mut self,
+        poller: &mut Poller,
+        posts: &Slab<Manned>,
+        token: Token,
+        offer: Offer,
+    ) {
+        offer(poller);
         let Some(key) =
             self.slab.get(token.index()).filter(|it| it.token == token).map(|it| it.key)
         else {
@@ -99,7 +109,7 @@ impl Sessions {
             return self.spares.clear();
         };
         if self.batch.free() < REPLIES_PER_TURN || self.replies_post != key.post {
-            self.flush_replies(posts);
+            self.flush_replies(poller, posts, offer);
             self.replies_post = key.post;
         }
         let session = &mut self.slab[token.index()];
@@ -144,8 +154,8 @@ impl Sessions {
     }
 
     /// Sends the turn's replies, and settles when datagrams are next read.
-    pub fn end_turn(&mut self, poller: &mut Poller, posts: &Slab<Manned>) {
-        self.flush_replies(posts);
+    pub fn end_turn(&mut self, poller: &mut Poller, posts: &Slab<Manned>, offer: Offer) {
+        self.flush_replies(poller, posts, offer);
         if !poller.is_resting() {
             let rest = self.gathering.rest_after(mem::take(&mut self.read), poller.now);
             let is_behind = mem::take(&mut self.is_behind);
@@ -154,14 +164,21 @@ impl Sessions {
         }
     }
 
-    fn flush_replies(&mut self, posts: &Slab<Manned>) {
+    fn flush_replies(&mut self, poller: &mut Poller, posts: &Slab<Manned>, offer: Offer) {
         let mut unsent = &self.replies[..];
         while !unsent.is_empty() {
             let post = &posts[self.replies_post];
-            let sent = self.batch.send(&post.socket, unsent).unwrap_or_else(|_| {
-                post.listener.tally.dropped[Cause::SendFailed as usize].add(1);
-                1
-            });
+            offer(poller);
+            // One client's run is not cut, since it leaves as one packet.
+            let cut =
+                (REPLIES_PER_SEND..unsent.len()).find(|&at| unsent[at].path != unsent[at - 1].path);
+            let sent = self
+                .batch
+                .send(&post.socket, &unsent[..cut.unwrap_or(unsent.len())])
+                .unwrap_or_else(|_| {
+                    post.listener.tally.dropped[Cause::SendFailed as usize].add(1);
+                    1
+                });
             unsent = &unsent[sent..];
         }
         self.replies.clear();

@@ -12,6 +12,7 @@ use crate::plan::{Address, ProxyVersion};
 use crate::pool::Entry;
 use crate::proxy::client::{Aim, Client, Step};
 use crate::proxy::header::{self, Header};
+use crate::proxy::interlude::Offer;
 use crate::proxy::limits::Ticket;
 use crate::proxy::listener::Local;
 use crate::proxy::poller::Poller;
@@ -34,23 +35,30 @@ struct Arrived<'a> {
 
 impl Sessions {
     /// Relays a batch of datagrams from clients.
-    pub fn on_requests(&mut self, poller: &mut Poller, posts: &Slab<Manned>, post: usize) {
-        self.flush_replies(posts);
+    pub fn on_requests(
+        &mut self,
+        poller: &mut Poller,
+        posts: &Slab<Manned>,
+        post: usize,
+        offer: Offer,
+    ) {
+        self.flush_replies(poller, posts, offer);
+        offer(poller);
         if let Ok(slots) = self.batch.receive(&posts[post].socket, SLOTS) {
             self.read += slots.len();
             self.is_behind |= slots.len() == SLOTS;
             slots.for_each(|slot| self.sort(poller, posts, post, slot));
-            self.forward_all(poller);
+            self.forward_all(poller, offer);
         }
     }
 
     /// Some DNS answer has come.
     pub fn on_answer(&mut self, poller: &mut Poller, posts: &Slab<Manned>) {
-        self.flush_replies(posts);
+        self.flush_replies(poller, posts, &mut |_| ());
         for (key, bytes) in mem::take(&mut self.deferred) {
             let slot = self.batch.push(&bytes, key.path);
             self.sort(poller, posts, key.post, slot);
-            self.forward_all(poller);
+            self.forward_all(poller, &mut |_| ());
         }
     }
 
@@ -200,11 +208,12 @@ impl Sessions {
         Ok(())
     }
 
-    fn forward_all(&mut self, poller: &mut Poller) {
+    fn forward_all(&mut self, poller: &mut Poller, offer: Offer) {
         let mut requests = mem::take(&mut self.requests);
         // Each session's datagrams together, and still in their order.
         requests.sort_unstable();
         for group in requests.chunk_by(|a, b| a.0 == b.0) {
+            offer(poller);
             self.forward(poller, group);
         }
         requests.clear();
