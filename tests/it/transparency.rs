@@ -128,14 +128,14 @@ fn an_urgent_byte_keeps_its_place_in_the_stream() {
     as_if_direct(|doorman, mut near, far| {
         SockRef::from(&far).set_out_of_band_inline(true).unwrap();
         // Bulk data is spliced, and splice stops short of an urgent byte.
-        for before in [&[][..], &bulk] {
+        for (before, ahead) in [(&[][..], "ab"), (&bulk, "ab"), (&bulk, "")] {
             tcp::transfer(&near, &far, before);
             doorman.while_frozen(|| {
-                near.write_all(b"ab").unwrap();
+                near.write_all(ahead.as_bytes()).unwrap();
                 SockRef::from(&near).send_out_of_band(b"!").unwrap();
                 near.write_all(b"cd").unwrap();
             });
-            tcp::expect(&far, b"ab!cd");
+            tcp::expect(&far, format!("{ahead}!cd").as_bytes());
         }
     });
 }

@@ -68,7 +68,7 @@ fn pass_copied(from: &mut End, to: &mut End, buffer: &mut [u8]) -> usize {
 
 fn pass_spliced(from: &mut End, to: &mut End, pipe: Pipe, most: usize, pipes: &mut Pipes) -> usize {
     // The pipe is empty, so EAGAIN is about the socket. A count of 0 may be the end or an urgent
-    // byte, and leaves it to a copying read to find out which.
+    // byte, and leaves the rest to copying reads.
     let read = splice(&from.socket, None, &pipe.write, None, most, SPLICE);
     let count = from.count(read);
     from.splices_left = match read {
@@ -77,6 +77,10 @@ fn pass_spliced(from: &mut End, to: &mut End, pipe: Pipe, most: usize, pipes: &m
         Ok(1..) => from.splices_left - 1,
         _ => 0,
     };
+    if from.splices_left == 0 {
+        // A copying read would drop an urgent byte that is next, and epoll has yet to tell of it.
+        from.urgent = sys::socket::at_urgent_mark(&from.socket).unwrap_or(false);
+    }
     match if count == 0 { 0 } else { count - to.splice_from(&pipe, count) } {
         0 => pipes.give_back_empty(pipe),
         left => to.hold(Held::Piped { pipe, left }),
@@ -89,7 +93,8 @@ fn pass_urgent(from: &mut End, to: &mut End) -> bool {
     if !sys::socket::at_urgent_mark(&from.socket).unwrap_or(true) {
         return false;
     }
-    from.urgent = false;
+    // Its place in the stream remains. A copying read steps over that, and a splice never does.
+    (from.urgent, from.splices_left) = (false, 0);
     let mut byte = [0];
     if let Ok((1, _)) = recv(&from.socket, &mut byte, RecvFlags::OOB) {
         from.received += 1;
@@ -97,4 +102,45 @@ fn pass_urgent(from: &mut End, to: &mut End) -> bool {
         to.hold(Held::Urgent(byte[0]));
     }
     true
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{Shutdown, TcpListener, TcpStream};
+
+    use rustix::event::{PollFd, PollFlags, poll};
+    use socket2::SockRef;
+
+    use super::super::end::Nagle;
+    use super::*;
+
+    fn connected() -> (TcpStream, End) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (ours, _) = listener.accept().unwrap();
+        (peer, End::new(ours.into(), Nagle::Unwritten))
+    }
+
+    #[test]
+    fn an_urgent_byte_that_comes_while_splicing_is_passed_on_before_epoll_tells_of_it() {
+        for splices_left in [1, SMALL_READS] {
+            let ((mut sender, mut from), (mut receiver, mut to)) = (connected(), connected());
+            SockRef::from(&receiver).set_out_of_band_inline(true).unwrap();
+            sender.write_all(b"ab").unwrap();
+            SockRef::from(&sender).send_out_of_band(b"!").unwrap();
+            sender.write_all(b"cd").unwrap();
+            sender.shutdown(Shutdown::Write).unwrap();
+            let mut closed = [PollFd::new(&from.socket, PollFlags::RDHUP)];
+            poll(&mut closed, None).unwrap();
+
+            (from.readable, from.splices_left) = (true, splices_left);
+            pump(&mut from, &mut to, usize::MAX, &mut Scratch::new());
+
+            to.shut_down();
+            let mut received = String::new();
+            receiver.read_to_string(&mut received).unwrap();
+            assert_eq!(received, "ab!cd", "with {splices_left} splices left");
+        }
+    }
 }
