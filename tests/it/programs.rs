@@ -84,9 +84,11 @@ fn iperf3(options: &[&str]) -> Value {
     let server =
         Process::spawn(command("iperf3").args(["--server", "--bind=127.0.1.1", "--forceflush"]));
     server.wait_for_line("listening");
+    // iperf3 takes a health check for a test that failed, and resets whoever is behind it.
     let _doorman = Doorman::start(&pool(
         "
         addresses: [127.0.1.1]
+        healthCheck: none
         tcpPorts: [{src: 5201, address: 127.0.0.1}]
         udpPorts: [{src: 5201, address: 127.0.0.1}]
         ",
@@ -100,10 +102,10 @@ fn iperf3(options: &[&str]) -> Value {
 #[test]
 fn iperf3_runs_over_tcp_both_ways() {
     isolate();
-    let totals = iperf3(&["--bidir", "--parallel=2", "--bitrate=200M"]);
-
-    for direction in ["sum_received", "sum_received_bidir_reverse"] {
-        assert!(totals[direction]["bytes"].as_u64() > Some(0), "{direction}: {totals:#}");
+    // Not `--bidir`, which tells directions by an order of arrival that two workers do not keep.
+    for direction in [&[][..], &["--reverse"]] {
+        let totals = iperf3(&[&["--parallel=2", "--bitrate=200M"], direction].concat());
+        assert!(totals["sum_received"]["bytes"].as_u64() > Some(0), "{direction:?}: {totals:#}");
     }
 }
 
