@@ -172,8 +172,9 @@ fn a_file_over_16_mib_is_refused() {
 fn an_alias_bomb_is_refused() {
     isolate();
     // Only known keys are used, so that the size is the only thing wrong: a billion values.
+    // They are quoted, or most of the time would go to trying each as a number.
     let thousand = |item: &str| vec![item; 1000].join(", ");
-    let expression = format!("&e {{key: zone, operator: In, values: [{}]}}", thousand("a"));
+    let expression = format!("&e {{key: zone, operator: In, values: [{}]}}", thousand("'a'"));
     let selector =
         format!("&s {{labels: {{matchExpressions: [{expression}, {}]}}}}", thousand("*e"));
     let config = pool(&format!("tcpPorts: [80]\nnodeSelectors: [{selector}, {}]", thousand("*s")));
