@@ -132,6 +132,7 @@ impl App {
     pub(super) fn refresh(&mut self) {
         self.pools.refresh(&self.discovery);
         self.rank();
+        self.pools.pace_checks();
         self.note_readiness();
         self.memory_is_stale = true;
 

@@ -105,6 +105,10 @@ impl Pools {
             );
         }
         discovery.forget_unused_names();
+    }
+
+    /// To follow a refresh. It walks every check, so the tables should not wait for it.
+    pub fn pace_checks(&mut self) {
         let checks = self
             .pools
             .iter()

@@ -24,6 +24,7 @@ pub async fn survey(
     pools.own.set(&plan.listeners);
     loop {
         pools.refresh(&discovery);
+        pools.pace_checks();
         if pools.iter().all(|pool| pool.answered)
             && discovery.watches().all(|watch| watch.view().live)
         {
