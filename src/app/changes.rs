@@ -10,6 +10,12 @@ const NAMED: usize = 10;
 
 /// Each list has its backups last.
 pub fn log(pool: &str, before: &[Member], after: &[Member]) {
+    if let Some(changes) = describe(before, after) {
+        tracing::info!("pool {pool}: {changes}");
+    }
+}
+
+fn describe(before: &[Member], after: &[Member]) -> Option<String> {
     let (mut old, mut new) = (Vec::new(), Vec::new());
     for (before, after) in by_role(before).into_iter().zip(by_role(after)) {
         // Usually all but one are the same, and in the same order.
@@ -22,10 +28,8 @@ pub fn log(pool: &str, before: &[Member], after: &[Member]) {
     let changes = [("added", news(&new, &old)), ("removed", news(&old, &new))];
     let changes = changes.iter().filter(|(_, who)| !who.is_empty());
     let changes: String = changes.map(|(verb, who)| format!("{verb} {who}; ")).collect();
-    if !changes.is_empty() {
-        let [members, backups] = by_role(after).map(<[_]>::len);
-        tracing::info!("pool {pool}: {changes}members: {members}, backups: {backups}");
-    }
+    let [members, backups] = by_role(after).map(<[_]>::len);
+    (!changes.is_empty()).then(|| format!("{changes}members: {members}, backups: {backups}"))
 }
 
 fn by_role(all: &[Member]) -> [&[Member]; 2] {
@@ -41,4 +45,34 @@ fn news(these: &[&Member], but_not: &[&Member]) -> String {
         named.push(format!("and {} more", news.len() - NAMED));
     }
     named.join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::{Host, HostPort, Weight};
+
+    fn pool(members: &[u8], backups: &[u8]) -> Vec<Member> {
+        let member = |role, &last| {
+            let address = HostPort { host: Host::Ip([10, 0, 0, last].into()), port: None };
+            let (name, weight) = (address.to_string().into(), Weight::default());
+            Member { name, node: None, address, weight, role, line: None, target: None }
+        };
+        let members = members.iter().map(|last| member(Role::Member, last));
+        members.chain(backups.iter().map(|last| member(Role::Backup, last))).collect()
+    }
+
+    #[test]
+    fn only_those_that_came_went_or_changed_role_are_named() {
+        let before = pool(&[1, 2, 3], &[4]);
+        assert_eq!(describe(&before, &pool(&[3, 1, 2], &[4])), None);
+        assert_eq!(
+            describe(&before, &pool(&[1, 3], &[2, 4])).unwrap(),
+            "added backup 10.0.0.2; removed 10.0.0.2; members: 2, backups: 2"
+        );
+        assert_eq!(
+            describe(&before, &pool(&[5, 1, 2, 3], &[])).unwrap(),
+            "added 10.0.0.5; removed backup 10.0.0.4; members: 4, backups: 0"
+        );
+    }
 }

@@ -24,7 +24,6 @@ pub async fn survey(
     pools.own.set(&plan.listeners);
     loop {
         pools.refresh(&discovery);
-        pools.pace_checks();
         if pools.iter().all(|pool| pool.answered)
             && discovery.watches().all(|watch| watch.view().live)
         {
